@@ -1,0 +1,1 @@
+"""The pre-flight check for PyTorch training, with or without a GPU."""

@@ -1,0 +1,1 @@
+"""Plain data that travels between the parts: trials in, records out, results saved."""

@@ -1,0 +1,33 @@
+"""The record of a trial: what happened, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Ending = Literal[
+    "finished",  # the program reached its end, or exited with status 0
+    "stopped",  # trainprobe had seen enough
+    "oom",  # the device ran out of memory, and the program did not recover
+    "raised",
+    "exited",  # with a status other than 0
+    "killed",  # by a signal
+    "timeout",
+    "host-memory",  # the worker outgrew this machine's memory, or --memory on the CPU
+    "unsupported",  # it needs something that trainprobe cannot model or has hidden
+    "usage",  # bad input that only the worker could notice; the supervisor raises UsageError
+]
+
+
+@dataclass
+class Record:
+    """Everything that one trial showed."""
+
+    ending: Ending = "finished"
+    detail: str = ""  # the cause of the ending, in a sentence
+    traceback: str = ""  # the user's own, without our frames
+    output: str = ""  # standard output and error, interleaved
+    seconds: float = 0.0
+    host_peak_bytes: int = 0
+    protection: str = ""  # which layers guarded the user's files
+    redirected: list[str] = field(default_factory=list)  # paths that the program tried to change
+    assumptions: list[str] = field(default_factory=list)
+    findings: Any = None  # what the trial's task found

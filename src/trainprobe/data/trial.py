@@ -1,0 +1,36 @@
+"""A trial: one run of a target on one device, with stated changes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from trainprobe.data.gpu import Gpu
+
+
+@dataclass(frozen=True)
+class Target:
+    """A program with arguments."""
+
+    kind: Literal["script", "module", "notebook", "job"]
+    name: str  # as the user typed it: "train.py", "pkg.train", "jobs.py:job", "timm:resnet50"
+    args: tuple[str, ...] = ()
+    settings: Mapping[str, str] = field(default_factory=dict)  # --set NAME=VALUE
+    payload: bytes | None = None  # a live Job from the caller's process, by cloudpickle
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Exactly one of `gpu` (simulate) and `device` (measure) is set."""
+
+    target: Target
+    gpu: Gpu | None = None
+    device: str | None = None
+    memory_bytes: int | None = None  # --memory: less than the device really has
+    capped: bool = True  # False lifts the simulated capacity, to learn how much is needed
+    values: Literal["fast", "real"] = "fast"
+    shorten: bool = True  # cut loaders and loops that repeat, so that what follows is reached
+    weights: bool = True  # False is --no-weights
+    timeout: float = 600.0
+    environment: Mapping[str, str] = field(default_factory=dict)
+    task: str = "trainprobe.worker.observe:observe"  # what the worker does with the target
+    options: Any = None  # the task's own picklable settings

@@ -1,0 +1,1 @@
+"""Real devices and the virtual one, behind one small interface."""

@@ -1,0 +1,1 @@
+"""Keeps the user's files untouched while their program runs."""

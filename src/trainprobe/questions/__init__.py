@@ -1,0 +1,1 @@
+"""What users ask. Each question requests trials and turns their records into a result."""

@@ -1,0 +1,1 @@
+"""The virtual GPU. The only package that may use private torch APIs."""

@@ -1,0 +1,1 @@
+"""The process that runs the user's program and records what it does."""
