@@ -13,3 +13,19 @@ class Gpu:
     capability: tuple[int, int]
     context_bytes: int  # taken outside the caching allocator
     sm_count: int
+
+    # Datasheet peaks: dense, with fp32 accumulation. None where the card has no such tensor
+    # cores, or where a user's file does not say.
+    fp32_tflops: float | None = None
+    tf32_tflops: float | None = None
+    fp16_tflops: float | None = None
+    bf16_tflops: float | None = None
+    memory_bytes_per_second: float | None = None
+    l2_bytes: int | None = None
+
+    # In one direction. The link to another GPU is NVLink where it is built in, or else PCIe.
+    link_bytes_per_second: float | None = None
+    link_latency_seconds: float | None = None
+    pcie_bytes_per_second: float | None = None
+
+    estimated: tuple[str, ...] = ()  # the fields above that nobody measured or published

@@ -1,0 +1,99 @@
+"""The one reader for files that users write, however their editor saved them."""
+
+import codecs
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trainprobe.errors import UsageError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_MAX_BYTES = 1 << 20
+_MARKS = (  # UTF-32 first, since its little-endian mark begins with UTF-16's
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_toml(path: str | os.PathLike[str], table: Sequence[str] = ()) -> dict[str, Any]:
+    """The contents of a TOML file, with keys in lower case and `_` for `-`.
+
+    `table`, such as ("tool", "trainprobe"), selects one table and leaves the keys of the others
+    unchecked; the result is empty if the file does not have it.
+    """
+    text = _read_text(path)
+    try:
+        data = tomllib.loads(text)
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}{_quote_line(text, error)}") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply to be a settings file.") from None
+    for name in table:
+        matching = {key: value for key, value in data.items() if _plain_key(key) == name}
+        data = _plain_keys(matching, path).get(name, {})
+        if not isinstance(data, dict):
+            raise UsageError(f"{path}: {name} must be a table, as in [{'.'.join(table)}].")
+    return _normalise(data, path)
+
+
+def _read_text(path: str | os.PathLike[str]) -> str:
+    try:
+        with Path(os.path.expanduser(path)).open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UsageError(f"Cannot read {path}: {reason}. Check the path.") from None
+    if len(raw) > _MAX_BYTES:
+        raise UsageError(f"{path} is over 1 MiB, too large for a settings file. Check the path.")
+    try:
+        text = raw.decode(_encoding(raw))
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not Unicode text. Save it as UTF-8.") from None
+    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff"))
+
+
+def _encoding(raw: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if raw.startswith(mark):
+            return encoding
+    if b"\0" in raw[:2]:  # TOML starts with an ASCII character, so this is UTF-16 without a mark
+        return "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    return "utf-8"
+
+
+def _quote_line(text: str, error: ValueError) -> str:
+    """The line that the parser stopped at, which shows the key."""
+    match = re.search(r"at line (\d+)", str(error))
+    lines = text.split("\n") if match else text.rstrip().split("\n")
+    line = lines[int(match[1]) - 1 if match else -1].strip()
+    return f". Check {line[:80]!r}; text needs straight quotes around it."
+
+
+def _plain_key(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def _plain_keys(table: dict[str, Any], path: object) -> dict[str, Any]:
+    spellings: dict[str, str] = {}
+    for key in table:
+        first = spellings.setdefault(_plain_key(key), key)
+        if first != key:
+            raise UsageError(f"{path}: {first!r} and {key!r} are the same key. Remove one.")
+    return {plain: table[key] for plain, key in spellings.items()}
+
+
+def _normalise(value: Any, path: object) -> Any:
+    if isinstance(value, dict):
+        return {key: _normalise(item, path) for key, item in _plain_keys(value, path).items()}
+    if isinstance(value, list):
+        return [_normalise(item, path) for item in value]
+    return value
