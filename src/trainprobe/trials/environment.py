@@ -1,0 +1,48 @@
+"""The environment of a worker, in which only the trial's own device can be seen."""
+
+import os
+from collections.abc import Mapping
+
+from trainprobe.errors import UsageError
+
+_CUDA = "CUDA_VISIBLE_DEVICES"
+_HIP = "HIP_VISIBLE_DEVICES"  # ROCm prefers this one, and reads CUDA's without it
+_XPU = "ZE_AFFINITY_MASK"
+
+
+def worker_environment(device: str | None, inherited: Mapping[str, str]) -> dict[str, str]:
+    """`device` is None for the virtual GPU. A real one becomes index 0 of its kind."""
+    environment = {**inherited, "MPLBACKEND": "Agg", "PYTHONIOENCODING": "utf-8:backslashreplace"}
+    if paths := inherited.get("PYTHONPATH"):  # "." must mean the same wherever the server is
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+    kind = (device or "").partition(":")[0]
+    if device is not None and kind == "cuda":
+        if _HIP in inherited:
+            environment[_HIP] = _select(device, _HIP, inherited)
+            environment[_CUDA] = environment[_HIP]
+        else:
+            environment[_CUDA] = _select(device, _CUDA, inherited)
+        return environment
+    environment[_CUDA] = ""
+    if _HIP in inherited:
+        environment[_HIP] = ""
+    if device is not None and kind == "xpu":
+        environment[_XPU] = _select(device, _XPU, inherited)
+    else:
+        environment["ONEAPI_DEVICE_SELECTOR"] = "!*:gpu"
+    return environment
+
+
+def _select(device: str, variable: str, inherited: Mapping[str, str]) -> str:
+    index = device.partition(":")[2] or "0"
+    if not index.isdecimal():
+        raise UsageError(f"Unknown device {device}. Write it like cuda:1.")
+    if variable not in inherited:
+        return index
+    visible = [entry.strip() for entry in inherited[variable].split(",") if entry.strip()]
+    if int(index) >= len(visible):
+        raise UsageError(
+            f"There is no {device} with {variable}={inherited[variable]!r}. "
+            "Choose a visible device, or simulate one with --gpu."
+        )
+    return visible[int(index)]

@@ -1,0 +1,138 @@
+"""Running trials in worker processes, and leaving nothing behind."""
+
+import contextlib
+import os
+import pickle
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from trainprobe.data.record import Record
+from trainprobe.data.trial import Trial
+from trainprobe.errors import UsageError
+from trainprobe.protect import guard
+from trainprobe.trials.connection import Connection
+from trainprobe.trials.environment import worker_environment
+from trainprobe.trials.watch import Listener, Watch
+from trainprobe.worker.channel import Mailbox, Request
+from trainprobe.worker.preload import Plan, plan_imports
+from trainprobe.worker.server import remove_root
+
+_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+
+def can_fork(device: str | None) -> bool:
+    """A real accelerator's driver does not survive a fork, and merely importing may start it."""
+    return sys.platform == "linux" and device in (None, "cpu")
+
+
+class Runner:
+    """Runs trials one at a time. Use it in a `with` block.
+
+    `progress` hears what a trial is doing and `echo` gets its output, both in the calling thread.
+    """
+
+    def __init__(self, progress: Listener = None, echo: Listener = None) -> None:
+        self._progress = progress
+        self._echo = echo
+        self._root: Path | None = None
+        self._servers: dict[str | None, Connection] = {}
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+
+    def __enter__(self) -> "Runner":
+        # Elsewhere, and after SIGKILL, the servers notice that we are gone and clean up.
+        if threading.current_thread() is threading.main_thread():
+            for number in _ENDING_SIGNALS:
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    signal.signal(number, self._terminated)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            self._close()
+        except KeyboardInterrupt:  # an impatient second Ctrl-C
+            self._close()
+            raise
+        finally:
+            for number in _ENDING_SIGNALS:
+                if signal.getsignal(number) == self._terminated:
+                    with contextlib.suppress(ValueError):  # left from another thread
+                        signal.signal(number, signal.SIG_DFL)
+
+    def new_scratch(self) -> Path:
+        """A scratch that several trials can share, to see each other's files."""
+        return self._new_folder("scratch-")
+
+    def run(self, trial: Trial, *, scratch: Path | None = None) -> Record:
+        """Whatever happens to the program becomes the record's ending. Raises UsageError."""
+        with self._lock, contextlib.ExitStack() as cleanup:
+            if scratch is None:
+                scratch = self.new_scratch()
+                cleanup.callback(guard.remove, scratch)
+            mailbox = self._new_folder("mailbox-")
+            cleanup.callback(shutil.rmtree, mailbox, ignore_errors=True)
+            record = self._run(trial, scratch, mailbox)
+            record.redirected = list(guard.redirected(scratch))
+        if record.ending == "usage":
+            raise UsageError(record.detail)
+        return record
+
+    def _run(self, trial: Trial, scratch: Path, mailbox: Path) -> Record:
+        environment = worker_environment(trial.device, os.environ)
+        plan = plan_imports(trial.target) if can_fork(trial.device) else Plan()
+        server = self._server(trial.device, environment, plan)
+        changes = {
+            name: environment.get(name)
+            for name in environment.keys() | server.environment.keys()
+            if environment.get(name) != server.environment.get(name)
+        }
+        path = [] if trial.target.payload is None else [os.path.abspath(p) for p in sys.path]
+        imports = [statement for statement in plan.statements if statement not in server.preloaded]
+        server.preloaded.update(imports)
+        request = Request(trial, mailbox, scratch, os.getcwd(), changes, path, imports)
+        (mailbox / "request").write_bytes(pickle.dumps(request))
+        watch = Watch(trial, server, Mailbox(mailbox), self._progress, self._echo)
+        try:
+            server.send(mailbox / "request")
+            return watch.record()
+        except BaseException:
+            server.close()
+            watch.kill()
+            raise
+
+    def _server(self, device: str | None, environment: dict[str, str], plan: Plan) -> Connection:
+        server = self._servers.get(device)
+        if server is not None:
+            imported_too_much = plan.exact and not server.preloaded <= set(plan.statements)
+            if server.status() is None and not imported_too_much:
+                return server
+            server.close()
+        self._servers[device] = Connection(self._folder(), environment, can_fork(device))
+        return self._servers[device]
+
+    def _folder(self) -> Path:
+        if self._root is None:
+            self._root = Path(tempfile.mkdtemp(prefix="trainprobe-")).resolve()
+        return self._root
+
+    def _new_folder(self, prefix: str) -> Path:
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=self._folder()))
+
+    def _close(self) -> None:
+        if os.getpid() != self._pid:  # the caller forked, and these are its parent's
+            return
+        for server in self._servers.values():
+            server.close()
+        self._servers.clear()
+        if self._root is not None:
+            remove_root(self._root)
+            self._root = None
+
+    def _terminated(self, number: int, frame: object) -> None:
+        self._close()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)

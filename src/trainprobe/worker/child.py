@@ -1,0 +1,80 @@
+"""The process of one trial: protect the user's files, then hand over to the task."""
+
+import contextlib
+import importlib
+import os
+import pickle
+import random
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from trainprobe.data.record import Record
+from trainprobe.data.trial import Trial
+from trainprobe.errors import UsageError
+from trainprobe.protect import guard
+from trainprobe.worker.channel import Channel, Request, notify
+
+
+def prepare(trial: Trial) -> None:
+    importlib.import_module("trainprobe.devices.select").prepare(trial)
+
+
+def failure(error: BaseException) -> Record:
+    """The record for an exception that the user's program did not raise."""
+    if isinstance(error, UsageError):
+        return Record("usage", str(error))
+    detail = f"This is a bug in trainprobe, not in the program: {type(error).__name__}: {error}"
+    return Record("raised", detail, "".join(traceback.format_exception(error)))
+
+
+def main(path: str) -> NoReturn:
+    """The entry of a process that was not forked, and so has its imports still to do."""
+    run(pickle.loads(Path(path).read_bytes()), prepared=False)
+
+
+def run(request: Request, prepared: bool) -> NoReturn:
+    channel = Channel(request.mailbox, request.scratch)
+    try:
+        _enter(request)
+        if not prepared:
+            prepare(request.trial)
+        module, _, name = request.trial.task.partition(":")
+        task = getattr(importlib.import_module(module), name)
+        # Only now: libraries may keep their bytecode, but the user's folders get none.
+        sys.dont_write_bytecode = True
+        os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
+        sys.path += [entry for entry in request.path if entry not in sys.path]
+        _reseed()
+        channel.protected(guard.activate(request.scratch))
+        notify("started", os.getpid())
+        record = task(request.trial, channel)
+        if not isinstance(record, Record):
+            raise TypeError(f"{request.trial.task} returned no record")
+    except BaseException as error:
+        record = failure(error)
+    channel.finish(record)
+
+
+def _enter(request: Request) -> None:
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
+    with contextlib.suppress(OSError):  # if memory runs out, Linux should pick this process
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    os.chdir(request.cwd)
+    for name, value in {**request.environment, **request.trial.environment}.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    importlib.invalidate_caches()
+
+
+def _reseed() -> None:
+    """A fork copies the server's generators, but a program that sets no seed expects new ones."""
+    random.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()

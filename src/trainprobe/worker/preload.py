@@ -1,0 +1,154 @@
+"""Choosing the imports that a server can do once, on behalf of every trial.
+
+They run before the user's files are protected and before a fork, so only known libraries
+qualify, and only where importing them early cannot change how they behave.
+"""
+
+import ast
+import contextlib
+import os
+from dataclasses import dataclass, field
+
+from trainprobe.data.trial import Target
+from trainprobe.launch import sources
+
+_WITH_TORCH = {
+    "accelerate",
+    "lightning",
+    "peft",
+    "pytorch_lightning",
+    "timm",
+    "torch",
+    "torchmetrics",
+    "torchvision",
+    "transformers",
+}
+_ALLOWED = _WITH_TORCH | {"numpy", "pandas", "PIL", "scipy", "sklearn"}
+_JOB_IMPORTS = {
+    "torchvision": "import torchvision",
+    "timm": "import timm",
+    "hf": "from transformers import AutoConfig, AutoModel, PreTrainedModel",
+}
+_CHANGING_CALLS = {"putenv", "unsetenv", "chdir", "addsitedir", "load_dotenv", "setup_root"}
+_READING_METHODS = {"get", "copy", "keys", "items", "values", "index", "count"}
+_MAX_FILES = 200
+
+
+@dataclass
+class Plan:
+    statements: list[str] = field(default_factory=list)
+    exact: bool = False  # any further import might change the program's behaviour
+
+
+def plan_imports(target: Target) -> Plan:
+    """Read the target, and the project modules that it imports, without running them."""
+    scan = _Scan(sources.project_folder(target))
+    if target.kind == "job":
+        for statement in ("import torch", _JOB_IMPORTS.get(sources.job_library(target) or "", "")):
+            scan.block(ast.parse(statement).body, scan.root)
+    if target.kind == "module":
+        scan.module(scan.root, target.name)
+    file = sources.main_file(target)
+    for tree in sources.parse_target_source(target) or []:
+        scan.block(tree.body, os.path.dirname(file or ""))
+    statements = list(dict.fromkeys(scan.statements))
+    if scan.uses_torch:
+        statements.append("import torch._dynamo")  # every optimizer imports it
+    return Plan(statements, exact=scan.stopped)
+
+
+def preload(statements: list[str]) -> None:
+    for statement in statements:
+        with contextlib.suppress(Exception):  # the program will meet the error on its own line
+            exec(statement, {})
+
+
+class _Scan:
+    """Follows statements in the order that they would run, up to a change of surroundings."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.statements: list[str] = []
+        self.uses_torch = self.stopped = False
+        self._risky: set[str] = set()  # functions and classes that change the surroundings
+        self._seen: set[str] = set()
+
+    def block(self, body: list[ast.stmt], folder: str) -> None:
+        for node in body:
+            if self.stopped:
+                return
+            if isinstance(node, ast.Import):
+                for alias in node.names:
+                    self._absolute(alias.name, [], f"import {alias.name}")
+            elif isinstance(node, ast.ImportFrom):
+                self._from(node, folder)
+            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                if self._changes_surroundings(node):
+                    self._risky.add(node.name)
+            elif self._changes_surroundings(node):
+                self.stopped = True
+            elif isinstance(node, ast.Try):
+                self.block(node.body, folder)
+
+    def module(self, folder: str, name: str) -> None:
+        """Follow the packages on the way to a project module, and then the module."""
+        for part in name.split("."):
+            folder = os.path.join(folder, part)
+            for path in (os.path.join(folder, "__init__.py"), f"{folder}.py"):
+                if path in self._seen or len(self._seen) > _MAX_FILES or not os.path.isfile(path):
+                    continue
+                self._seen.add(path)
+                if tree := sources.parse_file(path):
+                    self.block(tree.body, os.path.dirname(path))
+
+    def _from(self, node: ast.ImportFrom, folder: str) -> None:
+        names = [alias.name for alias in node.names if alias.name != "*"]
+        self._risky |= {a.asname for a in node.names if a.asname and a.name in _CHANGING_CALLS}
+        if node.level:
+            base = os.path.normpath(os.path.join(folder, *[".."] * (node.level - 1)))
+            self._project(base, node.module or "", names)
+        elif names:
+            self._absolute(
+                node.module or "", names, f"from {node.module} import {', '.join(names)}"
+            )
+        else:
+            self._absolute(node.module or "", names, f"import {node.module}")
+
+    def _absolute(self, module: str, names: list[str], statement: str) -> None:
+        top = module.partition(".")[0]
+        local = os.path.join(self.root, top)
+        if top not in _ALLOWED:
+            self._project(self.root, module, names)
+        elif os.path.isfile(f"{local}.py") or os.path.isfile(os.path.join(local, "__init__.py")):
+            self.stopped = True  # other libraries would import the wrong one too
+        elif not self.stopped:
+            self.statements.append(statement)
+            self.uses_torch |= top in _WITH_TORCH
+
+    def _project(self, folder: str, module: str, names: list[str]) -> None:
+        for name in (module, *(f"{module}.{name}" for name in names)):
+            self.module(folder, name)
+
+    def _changes_surroundings(self, statement: ast.stmt) -> bool:
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Call):
+                name = getattr(node.func, "attr", None) or getattr(node.func, "id", None)
+                if name in _CHANGING_CALLS or name in self._risky:
+                    return True
+                if _is_state(getattr(node.func, "value", None)) and name not in _READING_METHODS:
+                    return True
+            elif isinstance(getattr(node, "ctx", None), ast.Store | ast.Del) and (
+                _is_state(node) or _is_state(getattr(node, "value", None))
+            ):
+                return True
+        return False
+
+
+def _is_state(node: object) -> bool:
+    """Whether the expression is os.environ, sys.path or sys.modules, under any usual name."""
+    if isinstance(node, ast.Name):
+        return node.id == "environ"
+    if not isinstance(node, ast.Attribute):
+        return False
+    owner = getattr(node.value, "id", "")
+    return node.attr == "environ" or (node.attr in ("path", "modules") and owner.endswith("sys"))
