@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
 from typing import Any
 
 from trainprobe.errors import UsageError
@@ -60,7 +61,8 @@ class Job:
                 )
         if (self.save is None) != (self.load is None):
             raise UsageError("Job's save and load go together. Give both, or neither.")
-        if self.samples is not None and (not isinstance(self.samples, int) or self.samples < 1):
+        size: Any = self.samples
+        if size is not None and (not isinstance(size, Integral) or size < 1):
             raise UsageError(f"Job's samples is the size of the data set, not {self.samples!r}.")
 
 

@@ -16,6 +16,7 @@ class Noise:
 
     shape: tuple[int, ...]
     classes: int | None = None  # integers below this; otherwise normal floats
+    dtype: torch.dtype | None = None  # of the floats, unless `move` is given one
 
 
 def move(
@@ -31,8 +32,8 @@ def move(
         if isinstance(leaf, Noise):
             if leaf.classes is not None:
                 return torch.randint(leaf.classes, leaf.shape, device=device)
-            empty = torch.empty(leaf.shape, device=device, dtype=dtype, **layout(len(leaf.shape)))
-            return empty.normal_()
+            options = {"dtype": dtype or leaf.dtype, **layout(len(leaf.shape))}
+            return torch.empty(leaf.shape, device=device, **options).normal_()
         if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
             return leaf.to(device=device, dtype=dtype or leaf.dtype, **layout(leaf.dim()))
         return leaf.to(device) if hasattr(leaf, "to") else leaf

@@ -54,10 +54,10 @@ def _outermost(parent: nn.Module, is_block: Callable[[nn.Module], bool]) -> Iter
 
 def _use_own_switches(module: nn.Module) -> bool:
     if getattr(module, "supports_gradient_checkpointing", False):
-        enable = getattr(module, "gradient_checkpointing_enable", None)
-        if enable:
-            enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-            return True
+        for name in ("activation_checkpointing_enable", "gradient_checkpointing_enable"):
+            if enable := getattr(module, name, None):  # transformers renamed it
+                enable({"use_reentrant": False})
+                return True
     if switch := getattr(module, "set_grad_checkpointing", None):
         try:
             switch(True)

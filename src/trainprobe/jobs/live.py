@@ -35,9 +35,10 @@ def job_from_module(
             f"The input shape is one sample's, such as (3, 224, 224), not {input_shape!r}."
         )
     snapshot = _snapshot(module)
+    dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), None)
     return Job(
         model=lambda: cloudpickle.loads(snapshot),
-        batch=lambda n: Noise((n, *shape), tokens),
+        batch=lambda n: Noise((n, *shape), tokens, dtype),
         loss=loss,
         optimizer=optimizer,
     )

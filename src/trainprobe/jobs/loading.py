@@ -16,6 +16,7 @@ from trainprobe.errors import UsageError
 from trainprobe.job import Job
 from trainprobe.jobs.flags import Flags, library_of, nearest
 from trainprobe.jobs.vision import timm_job, torchvision_job
+from trainprobe.launch.settings import apply_settings, check_settings
 
 _PACKAGES = {"torchvision": "torchvision", "timm": "timm", "hf": "transformers"}
 
@@ -52,6 +53,8 @@ def _import_file(file: Path, settings: Mapping[str, str]) -> ModuleType:
         raise UsageError(f"There is no file {file}. A Job target is FILE.py:NAME.")
     path = file.resolve()
     tree = ast.parse(path.read_bytes(), str(path))
+    check_settings(settings, [tree], str(file))
+    apply_settings(tree, settings)
     taken = path.stem in sys.modules or path.stem in sys.stdlib_module_names
     module = ModuleType(f"_trainprobe_{path.stem}" if taken else path.stem)
     module.__file__ = str(path)

@@ -1,5 +1,6 @@
 """How to call a model and score it when the job does not say."""
 
+import inspect
 from collections.abc import Mapping
 from functools import reduce
 from typing import Any
@@ -29,13 +30,13 @@ def model_inputs(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 def predict(model: nn.Module, batch: Any) -> Any:
     """The model's outputs for a batch."""
     args, kwargs = model_inputs(batch)
-    return model(*args, **kwargs)
+    return _call(model, args, kwargs)
 
 
 def default_loss(model: nn.Module, batch: Any) -> Any:
     """The usual loss for the batch's form."""
     if isinstance(batch, Mapping):
-        output = model(**batch)
+        output = _call(model, (), batch)
         if (own := _own_loss(output)) is not None:
             return own
         if any(key in batch for key in _LABEL_KEYS):
@@ -45,7 +46,7 @@ def default_loss(model: nn.Module, batch: Any) -> Any:
         return _mean(predict(model, batch))
     target = batch[-1]
     if not isinstance(target, torch.Tensor):  # detectors take their targets and return losses
-        return model(*batch)
+        return _call(model, tuple(batch), {})
     return _compare(predict(model, batch), target)
 
 
@@ -60,6 +61,19 @@ def total(loss: Any) -> torch.Tensor:
             "Return it from the Job's loss(model, batch), reduced with .mean()."
         )
     return reduce(torch.add, parts)
+
+
+def _call(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    try:
+        return model(*args, **kwargs)
+    except TypeError:
+        try:
+            inspect.signature(model.forward).bind(*args, **kwargs)
+        except TypeError as mismatch:
+            raise UsageError(
+                f"The batch does not match the model's forward: {mismatch}. {_GIVE_A_LOSS}"
+            ) from None
+        raise
 
 
 def _own_loss(output: Any) -> Any:
