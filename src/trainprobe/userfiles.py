@@ -32,17 +32,26 @@ def read_toml(path: str | os.PathLike[str], table: Sequence[str] = ()) -> dict[s
     """
     text = _read_text(path)
     try:
-        data = tomllib.loads(text)
+        data = _parse(text)
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}{_quote_line(text, error)}") from None
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply to be a settings file.") from None
-    for name in table:
-        matching = {key: value for key, value in data.items() if _plain_key(key) == name}
-        data = _plain_keys(matching, path).get(name, {})
-        if not isinstance(data, dict):
+    found = [data]
+    for name in table:  # [Tool.trainprobe] may stand beside [tool.ruff]
+        found = [item for each in found for key, item in each.items() if _plain_key(key) == name]
+        if not all(isinstance(item, dict) for item in found):
             raise UsageError(f"{path}: {name} must be a table, as in [{'.'.join(table)}].")
-    return _normalise(data, path)
+    if len(found) > 1:
+        raise UsageError(f"{path} has [{'.'.join(table)}] in two spellings. Merge them.")
+    return _normalise(found[0], path) if found else {}
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError:  # text pasted from a web page is spaced with no-break spaces
+        return tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))
 
 
 def _read_text(path: str | os.PathLike[str]) -> str:
@@ -75,7 +84,8 @@ def _quote_line(text: str, error: ValueError) -> str:
     match = re.search(r"at line (\d+)", str(error))
     lines = text.split("\n") if match else text.rstrip().split("\n")
     line = lines[int(match[1]) - 1 if match else -1].strip()
-    return f". Check {line[:80]!r}; text needs straight quotes around it."
+    hint = "; text needs straight quotes around it" if "=" in line else ""
+    return f". Check {line[:80]!r}{hint}."
 
 
 def _plain_key(key: str) -> str:

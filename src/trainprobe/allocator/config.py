@@ -28,7 +28,6 @@ _HARMLESS = frozenset(
         "pinned_use_hip_host_register",
         "release_lock_on_cudamalloc",
         "release_lock_on_hipmalloc",
-        "expandable_segments_handle_type",
     }
 )
 
@@ -123,10 +122,10 @@ def _choice(key: str, value: str, *choices: str) -> str:
 
 
 def _integer(key: str, value: str) -> int:
-    digits = re.match(r"\+?[0-9]+", value)  # torch ignores what follows, as in "128MB"
+    digits = re.match(r"[-+]?[0-9]+", value)  # torch ignores what follows, as in "128MB"
     if digits is None:
         raise ValueError(f"{key} must be a whole number, not {value!r}")
-    return int(digits[0])
+    return int(digits[0]) % 2**64  # and reads -1 as the largest unsigned number
 
 
 def _mebibytes(key: str, value: str, least: int) -> int:

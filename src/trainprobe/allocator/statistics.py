@@ -18,7 +18,7 @@ _STATES = {FREE: "inactive", ALLOCATED: "active_allocated", PENDING: "active_pen
 
 def exact_counters(usage: Mapping[str, Usage], peaks: Mapping[str, int]) -> dict[str, Counter]:
     """The counters kept per pool, and their sums, whose `peaks` cannot be added up."""
-    counters = {}
+    counters: dict[str, Counter] = {}
     for scope, use in usage.items():
         counters |= {
             f"allocation.{scope}": Counter(use.count, use.peak_count, use.total_count),

@@ -13,9 +13,10 @@ from trainprobe.units import format_size, parse_duration, parse_size
 
 
 def _text(value: object) -> str:
-    if not isinstance(value, str) or not value.strip() or not value.strip().isprintable():
+    text = " ".join(value.split()) if isinstance(value, str) else ""
+    if not text or re.search(r"[\x00-\x1f\x7f-\x9f]", text):
         raise UsageError(f"{value!r} is not a name. Write one line of text in quotes.")
-    return value.strip()
+    return text
 
 
 def _positive(value: object) -> float:
@@ -51,6 +52,13 @@ def _rate(value: object) -> float:
     return float(rate)
 
 
+def _latency(value: Any) -> float:
+    seconds = parse_duration(value)
+    if seconds >= 0.1:  # a bare number means seconds, which nobody intends here
+        raise UsageError(f'{value!r} is too long for a latency. Write it like "5 us".')
+    return seconds
+
+
 # Each key, the field of Gpu that it sets, and its reader.
 _KEYS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "name": ("name", _text),
@@ -66,7 +74,7 @@ _KEYS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "memory_bandwidth": ("memory_bytes_per_second", _rate),
     "l2": ("l2_bytes", parse_size),
     "link_bandwidth": ("link_bytes_per_second", _rate),
-    "link_latency": ("link_latency_seconds", parse_duration),
+    "link_latency": ("link_latency_seconds", _latency),
     "pcie_bandwidth": ("pcie_bytes_per_second", _rate),
 }
 _REQUIRED = ("memory", "capability", "sm_count")
@@ -83,7 +91,7 @@ def field_of(key: str) -> str:
 def describe_gpu(table: Mapping[str, Any], name: str, base: Gpu | None = None) -> Gpu:
     """The card in `table`, called `name` unless it says otherwise. `base` gives the rest."""
     given = dict(_read(key, value) for key, value in table.items())
-    fields = (asdict(base) if base else {}) | {"name": name} | given
+    fields: dict[str, Any] = (asdict(base) if base else {}) | {"name": name} | given
     for key in _REQUIRED:
         if field_of(key) not in fields:
             raise UsageError(f'{key} is missing. Add it, or start from a card with base = "t4".')
