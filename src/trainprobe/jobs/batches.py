@@ -58,7 +58,8 @@ def _map(change: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, Mapping):
         entries = {key: _map(change, item) for key, item in value.items()}
         # A tokenizer's BatchEncoding keeps its attribute access.
-        return type(value)(entries) if hasattr(value, "to") else entries
+        kind: Any = type(value) if hasattr(value, "to") else dict
+        return kind(entries)
     if hasattr(value, "to") or isinstance(value, Noise):  # tensors, packed sequences, graphs
         return change(value)
     if isinstance(value, list | tuple):

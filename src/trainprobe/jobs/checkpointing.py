@@ -46,7 +46,7 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
 
 def _outermost(parent: nn.Module, is_block: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:
     for child in parent.children():
-        if is_block(child) and list(child.children()) and list(child.parameters()):
+        if is_block(child) and [*child.children()] and [*child.parameters()]:
             yield child
         else:
             yield from _outermost(child, is_block)

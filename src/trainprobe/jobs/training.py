@@ -173,7 +173,7 @@ def _build_model(job: Job, flags: Flags) -> nn.Module:
         if volumes:  # Module.to rejects a layout that some weight's rank does not have
             nn.utils.convert_conv3d_weight_memory_format(model, torch.channels_last_3d)
         else:
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)
     return model
 
 
