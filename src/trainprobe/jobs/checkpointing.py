@@ -46,7 +46,8 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
 
 def _outermost(parent: nn.Module, is_block: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:
     for child in parent.children():
-        if is_block(child) and [*child.children()] and [*child.parameters()]:
+        composite, weights = list(child.children()), list(child.parameters())
+        if is_block(child) and composite and weights:
             yield child
         else:
             yield from _outermost(child, is_block)
