@@ -14,7 +14,7 @@ import psutil
 from trainprobe.trials.processes import kill_descendants, python_command
 from trainprobe.worker.channel import MARK
 
-Notice = list[str]  # ["started", pid], ["ended", status, peak bytes], or ["gone"]
+Notice = list[str]  # ["started", pid], ["cleaning"], ["ended", status, peak bytes], or ["gone"]
 _BACKLOG = 256  # chunks of output; beyond it the program waits, as it would for a terminal
 
 

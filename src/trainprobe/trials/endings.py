@@ -50,7 +50,8 @@ def died(status: int, dump: str) -> Cause:
 def _read_dump(dump: str) -> tuple[str, str]:
     """The user's innermost line in faulthandler's dump, and that thread's stack."""
     # The main thread is listed last. The thread that took the signal matters most.
-    threads = sorted(reversed(dump.split("\n\n")), key=lambda text: "Current thread" not in text)
+    threads = dump.split("\n\n")[::-1]
+    threads.sort(key=lambda text: "Current thread" not in text)
     stacks = [frames for text in threads if (frames := _frames(text))]
     for frames in stacks:
         for file, line, _ in frames:

@@ -11,6 +11,7 @@ import psutil
 
 _PACKAGES = str(Path(__file__).resolve().parents[2])
 _PATIENCE_SECONDS = 10.0
+_JANITOR_SECONDS = 3.0
 
 # -c puts the working folder on sys.path, where a user's random.py would break our imports.
 _BOOTSTRAP = """\
@@ -50,17 +51,26 @@ def kill_group(pid: int) -> None:
 
 def kill_descendants(parent: psutil.Process) -> None:
     """Kill them and wait until they are gone, along with any that they fork meanwhile."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    start = time.monotonic()
     victims: set[psutil.Process] = set()
-    while time.monotonic() < deadline:
+    while (waited := time.monotonic() - start) < _PATIENCE_SECONDS:
         victims = {process for process in (*victims, *descendants(parent)) if is_alive(process)}
         if not victims:
             break
         for process in victims:
             with contextlib.suppress(psutil.Error):
-                process.kill()
+                if waited > _JANITOR_SECONDS or not _is_janitor(process):
+                    process.kill()
         time.sleep(0.002)
     if parent.pid == os.getpid() and hasattr(os, "WNOHANG"):
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
+
+
+def _is_janitor(process: psutil.Process) -> bool:
+    """These free the others' shared memory and semaphores, and then leave by themselves."""
+    with contextlib.suppress(psutil.Error):
+        command = " ".join(process.cmdline())
+        return "resource_tracker import main" in command or "torch_shm_manager" in command
+    return False

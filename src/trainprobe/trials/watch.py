@@ -61,9 +61,10 @@ class Watch:
 
     def _wait(self) -> int:
         next_look = 0.0
+        cleaning = False  # what the leftover processes say as they are ended is only noise
         while True:
             match self._server.receive(_POLL_SECONDS):
-                case str(text):
+                case str(text) if not cleaning:
                     self._output.add(text)
                     if self._echo is not None:
                         self._echo(text)
@@ -72,6 +73,8 @@ class Watch:
                     self._deadline = self._start + self._trial.timeout
                     with contextlib.suppress(psutil.Error):
                         self._worker = psutil.Process(int(pid))
+                case ["cleaning"]:
+                    cleaning = True
                 case ["ended", status, peak]:
                     self._memory.peak = max(self._memory.peak, int(peak))
                     return int(status)

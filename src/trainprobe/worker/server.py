@@ -85,8 +85,9 @@ class _Server:
             if not is_alive(self._supervisor):
                 raise EOFError
             time.sleep(_POLL_SECONDS)
-        kill_group(pid)
+        notify("cleaning")
         kill_descendants(psutil.Process())
+        kill_group(pid)
         return ended
 
     def _spawn(self, path: str) -> tuple[int, Poll]:
@@ -132,5 +133,10 @@ class _Server:
 
 
 def _reap(pid: int) -> tuple[int, int] | None:
-    ended, status, usage = os.wait4(pid, os.WNOHANG)
-    return (os.waitstatus_to_exitcode(status), usage.ru_maxrss * 1024) if ended else None
+    """Adopted orphans are reaped too, as init would: the program may wait for them to vanish."""
+    while True:
+        ended, status, usage = os.wait4(-1, os.WNOHANG)
+        if not ended:
+            return None
+        if ended == pid:
+            return os.waitstatus_to_exitcode(status), usage.ru_maxrss * 1024
