@@ -46,7 +46,7 @@ def _arrive(settings: dict[str, str]) -> None:
 def _import_main(path: str, spec: ModuleSpec | None, settings: Mapping[str, str]) -> None:
     main = ModuleType("__mp_main__")
     main.__file__, main.__spec__, main.__package__ = path, spec, spec.parent if spec else ""
-    multiprocessing.spawn.old_main_modules.append(sys.modules["__main__"])  # type: ignore[attr-defined]
+    multiprocessing.spawn.old_main_modules.append(sys.modules["__main__"])
     sys.modules["__mp_main__"] = main
     exec(compile_source(Path(path).read_bytes(), path, settings, None), vars(main))
     sys.modules["__main__"] = main
