@@ -13,6 +13,7 @@ _XPU = "ZE_AFFINITY_MASK"
 def worker_environment(device: str | None, inherited: Mapping[str, str]) -> dict[str, str]:
     """`device` is None for the virtual GPU. A real one becomes index 0 of its kind."""
     environment = {**inherited, "MPLBACKEND": "Agg", "PYTHONIOENCODING": "utf-8:backslashreplace"}
+    environment["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read on import, which precedes protection
     if paths := inherited.get("PYTHONPATH"):  # "." must mean the same wherever the server is
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
     kind = (device or "").partition(":")[0]
