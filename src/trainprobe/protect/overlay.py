@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.protect import linux
-from trainprobe.protect.patching import Replacement
+from trainprobe.protect.patching import Replacement, rebind
 from trainprobe.protect.places import SYSTEM, everyday_folders, inside
 
 # Not searched for parts that can be overlaid when the whole cannot. Services' sockets, which
@@ -47,21 +47,20 @@ def activate(scratch: str, writable: Sequence[str]) -> View | None:
         builder.enter()
     except OSError:
         return None
-    for name in ("rename", "replace"):
-        _copy_where_rename_fails(name)
     return builder.view
 
 
-def changes(scratch: str) -> Iterator[str]:
-    """The paths that were written or deleted through the overlays."""
+def changes(scratch: str) -> Iterator[tuple[str, str]]:
+    """Each path that was written or deleted through an overlay, and its copy."""
     for layer in Path(scratch, "overlay").glob("*/path"):
         lower, upper = os.fsdecode(layer.read_bytes()), str(layer.with_name("upper"))
         for folder, folders, files in os.walk(upper):
             seen_as = os.path.normpath(os.path.join(lower, os.path.relpath(folder, upper)))
             links = [name for name in folders if os.path.islink(os.path.join(folder, name))]
-            yield from (os.path.join(seen_as, name) for name in files + links)
+            for name in files + links:
+                yield os.path.join(seen_as, name), os.path.join(folder, name)
             if _replaces_original(folder) or not (folders or files or os.path.lexists(seen_as)):
-                yield seen_as
+                yield seen_as, folder
 
 
 def _replaces_original(folder: str) -> bool:
@@ -230,10 +229,12 @@ def _works_in_a_child(attempt: Callable[[], None]) -> bool:
     return os.waitpid(child, 0)[1] == 0
 
 
-def _copy_where_rename_fails(name: str) -> None:
+def copy_where_rename_fails() -> None:
     """Overlays split one disk into several, and may refuse to rename an original folder."""
-    original = getattr(os, name)
+    rebind((rename, _with_fallback(rename)) for rename in (os.rename, os.replace))
 
+
+def _with_fallback(original: Callable[..., None]) -> Replacement:
     def rename(src: Any, dst: Any, **folders: Any) -> None:
         try:
             original(src, dst, **folders)
@@ -242,7 +243,7 @@ def _copy_where_rename_fails(name: str) -> None:
                 raise
             _move(src, dst)
 
-    setattr(os, name, Replacement(original, rename))
+    return Replacement(original, rename)
 
 
 def _move(src: Any, dst: Any) -> None:

@@ -1,13 +1,15 @@
 """Replace functions so that code which already holds them notices as little as possible."""
 
 import functools
+import glob
+import pathlib
 import sys
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
 # The interpreter's own copies, which we and the import system go on using.
-_UNTOUCHED = ("posix", "nt", "_io", "trainprobe.protect")
+_UNTOUCHED = ("posix", "nt", "_io")
 
 
 class Replacement:
@@ -30,17 +32,30 @@ def _same(original: Any) -> Any:
     return getattr(sys.modules.get(public), original.__name__, original)
 
 
-def rebind(pairs: Iterable[tuple[Any, Any]]) -> None:
-    """Point every module's name for an original (`from os import rename`) at its replacement."""
+def rebind(pairs: Iterable[tuple[Any, Any]], *, aliases: bool = False) -> None:
+    """Point every module's name for an original (`from os import rename`) at its replacement.
+
+    Finding `aliases` (`import open as _open`) touches every global, which is slow after a fork.
+    """
+    pairs = list(pairs)
     replacements = {id(original): replacement for original, replacement in pairs}
+    wanted = {getattr(original, "__name__", "") for original, _ in pairs}
     for name, module in list(sys.modules.items()):
-        if not issubclass(type(module), ModuleType) or name.startswith(_UNTOUCHED[3]):
+        if name in _UNTOUCHED or name.startswith(__package__):
             continue
-        names = object.__getattribute__(module, "__dict__")  # Does not wake a lazy module.
-        if name not in _UNTOUCHED and not replacements.keys().isdisjoint(map(id, names.values())):
-            for key, value in list(names.items()):
-                if id(value) in replacements:
-                    names[key] = replacements[id(value)]
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # Does not wake a lazy module.
+            if aliases and replacements.keys().isdisjoint(map(id, names.values())):
+                continue
+            for key in list(names) if aliases else names.keys() & wanted:
+                if id(names[key]) in replacements:
+                    names[key] = replacements[id(names[key])]
+    # Python 3.10's pathlib and 3.13's glob keep `os` functions as class attributes.
+    owners = getattr(pathlib, "_NormalAccessor", None), getattr(glob, "_StringGlobber", None)
+    for owner in filter(None, owners):
+        for key in list(vars(owner)):
+            if id(getattr(owner, key, None)) in replacements:
+                setattr(owner, key, replacements[id(getattr(owner, key))])
 
 
 def find(module: ModuleType, dotted: str) -> tuple[Any, str] | None:

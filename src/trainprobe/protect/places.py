@@ -9,7 +9,7 @@ from collections.abc import Iterable
 SYSTEM = ("/dev", "/proc", "/sys") if os.name == "posix" else ()
 
 _TOOL_FOLDERS = re.compile(r"__pycache__|\.triton|\.nv|torchinductor_.*|torch_extensions")
-_TEMPORARY = re.compile(r"(tmp|pymp-|torch-shm-dir-).*|.*[-_][a-z0-9_]{8}")
+_TEMPORARY = re.compile(r"tmp[a-z0-9_]{8}.*|(pymp-|torch-shm-dir-|torchelastic_).*")
 
 
 def inside(path: str, folders: Iterable[str]) -> bool:
