@@ -1,5 +1,31 @@
 """The pre-flight check for PyTorch training, with or without a GPU."""
 
-from trainprobe.job import Job
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Job"]
+from trainprobe.errors import UsageError
+from trainprobe.job import Job
+from trainprobe.version import __version__
+
+if TYPE_CHECKING:
+    from trainprobe.hardware.catalogue import all_gpus as gpus
+    from trainprobe.questions.fit import fit
+
+__all__ = ["Job", "UsageError", "__version__", "fit", "gpus"]
+
+# Workers and their children import this package too, and need none of these.
+_LAZY = {
+    "fit": "trainprobe.questions.fit:fit",
+    "gpus": "trainprobe.hardware.catalogue:all_gpus",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'trainprobe' has no attribute {name!r}")
+    module, _, attribute = _LAZY[name].partition(":")
+    return getattr(importlib.import_module(module), attribute)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -2,9 +2,41 @@
 
 import importlib
 
+import torch
+
 from trainprobe.data.trial import Trial
+from trainprobe.devices.accelerator import Accelerator
+from trainprobe.devices.base import Device
+from trainprobe.devices.host import Cpu, Mps
+from trainprobe.errors import UsageError
 
 
 def prepare(trial: Trial) -> None:
     """Get this process ready for trials on the trial's kind of device. Runs no operator."""
-    importlib.import_module("torch")
+    # Every optimizer imports the compiler, whose tables must be built before torch is patched.
+    importlib.import_module("torch._dynamo")
+    if trial.gpu is not None:
+        from trainprobe.virtual.install import install
+
+        install(trial.gpu, trial.memory_bytes, trial.capped, trial.values == "real")
+
+
+def open_device(trial: Trial, track: bool = True) -> Device:
+    """The trial's device, with nothing on it. `track` False spares timed runs the counting."""
+    if trial.device is None:
+        from trainprobe.devices.simulated import Simulated
+
+        prepare(trial)
+        return Simulated()
+    kind = trial.device.partition(":")[0]
+    if kind == "cpu":
+        torch.backends.mps.is_available = torch.mps.is_available = lambda: False  # type: ignore[assignment]
+        return Cpu(trial.memory_bytes, track)
+    if not getattr(torch, kind).is_available():
+        raise UsageError(
+            f"torch finds no {trial.device} device on this machine. "
+            "Simulate a GPU with --gpu, or measure with --device cpu."
+        )
+    return (
+        Mps(trial.memory_bytes, track) if kind == "mps" else Accelerator(kind, trial.memory_bytes)
+    )

@@ -42,9 +42,6 @@ def run(request: Request, prepared: bool) -> NoReturn:
             prepare(request.trial)
         module, _, name = request.trial.task.partition(":")
         task = getattr(importlib.import_module(module), name)
-        # Only now: libraries may keep their bytecode, but the user's folders get none.
-        sys.dont_write_bytecode = True
-        os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
         sys.path += [entry for entry in request.path if entry not in sys.path]
         _reseed()
         channel.protected(guard.activate(request.scratch))

@@ -1,0 +1,162 @@
+"""The peak of a run, and what it is made of."""
+
+import bisect
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trainprobe.data.activity import Activity, Allocation, Lap, Span
+from trainprobe.data.results import PeakPhase, PhaseMemory, Share
+
+CATEGORIES = ("weights", "gradients", "optimizer_state", "activations", "temporaries", "other")
+
+_LISTED = 5
+_PHASE_NAMES = {
+    "inputs": "inputs",
+    "forward": "forward",
+    "backward": "backward",
+    "optimizer": "optimizer step",
+    "evaluation": "evaluation",
+    "saving": "saving",
+}
+_PEAK_PHASES: dict[str, PeakPhase] = {"inputs": "forward", "saving": "optimizer"}
+
+
+@dataclass(frozen=True)
+class Peak:
+    allocated: int
+    reserved: int
+    outside: int
+    phase: PeakPhase
+    span: int  # an index into Activity.spans
+
+    @property
+    def device(self) -> int:
+        return self.reserved + self.outside
+
+
+def find_peak(activity: Activity, first_span: int = 0) -> Peak:
+    spans = activity.spans[first_span:]
+    highest = max(range(len(spans)), key=lambda i: spans[i].end.peak_allocated)
+    return Peak(
+        spans[highest].end.peak_allocated,
+        max(span.end.peak_reserved for span in spans),
+        max(span.end.outside for span in spans),
+        peak_phase(spans[highest].phase),
+        first_span + highest,
+    )
+
+
+def peak_phase(phase: str) -> PeakPhase:
+    return _PEAK_PHASES.get(phase, phase)  # type: ignore[arg-type]
+
+
+def live_at_peak(activity: Activity, peak: Peak) -> list[Allocation]:
+    """The allocations that were alive at the fullest moment of the peak's span."""
+    begin = activity.spans[peak.span - 1].end.tick if peak.span else 0
+    end = activity.spans[peak.span].end.tick
+    changes = [(a.born, a.size) for a in activity.allocations if begin < a.born <= end]
+    changes += [(a.died, -a.size) for a in activity.allocations if a.died and begin < a.died <= end]
+    level, best, moment = 0, 0, begin
+    for tick, size in sorted(changes):
+        level += size
+        if level > best:
+            best, moment = level, tick
+    return [a for a in activity.allocations if a.born <= moment and (a.died or moment + 1) > moment]
+
+
+def categorizer(activity: Activity) -> Callable[[Allocation], str]:
+    """Says which of CATEGORIES an allocation belongs to."""
+    ends = [span.end.tick for span in activity.spans]
+
+    def category(allocation: Allocation) -> str:
+        if allocation.role:
+            return "temporaries" if allocation.role == "workspace" else allocation.role
+        index = min(bisect.bisect_left(ends, allocation.born), len(ends) - 1)
+        phase, died = activity.spans[index].phase, allocation.died
+        if phase == "setup":  # the first batch goes with its step; data sets and copies stay
+            stays = died is None or died > ends[min(index + 6, len(ends) - 1)]
+            return "other" if stays or died <= ends[index] else "activations"  # type: ignore[operator]
+        kept = died is None or died > ends[index]
+        if phase in ("inputs", "evaluation") or (phase == "forward" and kept):
+            return "activations"
+        recomputed = phase == "backward" and allocation.module
+        return "activations" if recomputed else "temporaries"
+
+    return category
+
+
+def breakdown(activity: Activity, peak: Peak, live: list[Allocation]) -> dict[str, int]:
+    """Bytes by category, adding up to the peak on the device."""
+    sizes: Counter[str] = Counter()
+    if activity.allocations:
+        category = categorizer(activity)
+        for allocation in live:
+            sizes[category(allocation)] += allocation.size
+    else:
+        sizes.update(_from_census(activity.spans, peak))
+    parts = {name: sizes[name] for name in CATEGORIES}
+    # Free space inside and between the allocator's blocks, at the time of the peak or later.
+    return parts | {"fragmentation": peak.reserved - sum(parts.values()), "context": peak.outside}
+
+
+def _from_census(spans: list[Span], peak: Peak) -> dict[str, int]:
+    """A real device gives only totals, so the parts come from the ends of the peak's span."""
+    span = spans[peak.span]
+    in_backward = span.phase == "backward" and peak.span > 0
+    moment = spans[peak.span - 1] if in_backward else span
+    parts, left = {}, peak.allocated
+    for role in ("weights", "optimizer_state", "gradients"):
+        parts[role] = min(moment.census.get(role, 0), left)
+        left -= parts[role]
+    untagged = max(moment.end.allocated - sum(moment.census.values()), 0)
+    activations = left if span.phase == "evaluation" else min(untagged, left)
+    return parts | {"activations": activations, "temporaries": left - activations}
+
+
+def largest(live: list[Allocation], name_of: Callable[[Allocation], str]) -> list[Share]:
+    sizes: Counter[str] = Counter()
+    for allocation in live:
+        if name := name_of(allocation):
+            sizes[name] += allocation.size
+    return [Share(name, size) for name, size in sizes.most_common(_LISTED)]
+
+
+def largest_modules(live: list[Allocation]) -> list[Share]:
+    """At the shallowest level of the model that tells its parts apart."""
+    shares: list[Share] = []
+    for depth in range(2, 8):
+        shares = largest(live, lambda a: ".".join(a.module.split(".")[:depth]))  # noqa: B023
+        if shares and shares[0].bytes <= 0.6 * sum(a.size for a in live if a.module):
+            break
+    return shares
+
+
+def phase_table(activity: Activity, first_span: int = 0) -> list[PhaseMemory]:
+    setup = activity.spans[0].end
+    loaded = activity.loaded or setup
+    rows = [PhaseMemory("model loaded", loaded.allocated, setup.peak_allocated)]
+    for phase, name in _PHASE_NAMES.items():
+        spans = [s for s in activity.spans[first_span:-1] if s.phase == phase]
+        if phase != "inputs" and activity.spans[-1].phase == phase:
+            spans = spans or activity.spans[-1:]
+        if phase == "inputs" and not spans and len(activity.spans) > 1:
+            spans = activity.spans[:1]
+        if spans:
+            end = max(spans, key=lambda span: (span.end.peak_allocated, span.end.allocated)).end
+            rows.append(PhaseMemory(name, end.allocated, end.peak_allocated))
+    if laps := second_epoch(activity):
+        highest = max(lap.reading.peak_allocated for lap in laps)
+        rows.append(PhaseMemory("second epoch", laps[-1].reading.allocated, highest))
+    return rows
+
+
+def second_epoch(activity: Activity) -> list[Lap]:
+    """The laps of the first training pass over data that had been trained on before."""
+    seen = set()
+    for loop in activity.loops:
+        if loop.kind == "loader" and loop.trains:
+            if loop.source in seen:
+                return loop.laps
+            seen.add(loop.source)
+    return []

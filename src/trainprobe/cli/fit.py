@@ -1,0 +1,36 @@
+"""`trainprobe fit`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from trainprobe.cli import options
+from trainprobe.cli.delivery import Delivery
+from trainprobe.questions.fit import assess_all, fit_result
+from trainprobe.questions.setup import Where, make_target
+from trainprobe.reports.fit import show_fit
+
+
+def command(
+    target: options.Target = None,
+    gpu: options.Gpu = None,
+    device: options.Device = None,
+    memory: options.Memory = None,
+    settings: options.Set = None,
+    values: options.Values = "fast",
+    no_weights: options.NoWeights = False,
+    epochs: Annotated[
+        float | None, Option(metavar="N", help="Project memory that keeps growing over N epochs.")
+    ] = None,
+    timeout: options.Timeout = "10m",
+    json: options.Json = None,
+    show_output: options.ShowOutput = False,
+) -> None:
+    """Say whether a training run fits in a GPU's memory."""
+    where = Where(gpu, device, memory, values, not no_weights, timeout)
+    trials = where.trials(make_target(target or [], settings=settings or ()))
+    delivery = Delivery(json, show_output)
+    with delivery.runner() as runner:
+        result = fit_result(assess_all(runner, trials, epochs))
+    delivery.show(show_fit(result))
+    delivery.finish(result)

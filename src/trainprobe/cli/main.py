@@ -1,0 +1,47 @@
+"""The `trainprobe` command, and the one place where errors become exit statuses."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from trainprobe.cli import fit, gpus
+from trainprobe.errors import UsageError
+from trainprobe.version import __version__
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+# Parsing stops at the target: what follows it is the target's own.
+_TAKES_TARGET = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+app.command("fit", context_settings=_TAKES_TARGET)(fit.command)
+app.command("gpus")(gpus.command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"trainprobe {__version__}")
+        raise typer.Exit
+
+
+@app.callback(no_args_is_help=True)
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """The pre-flight check for PyTorch training, with or without a GPU.
+
+    Exit status: 0 yes, 1 no, 2 wrong usage, 3 cannot tell.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="trainprobe")
+    except UsageError as error:
+        print(f"trainprobe: {error}", file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

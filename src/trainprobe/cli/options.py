@@ -1,0 +1,38 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+Target = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="TARGET [ARGS]...",
+        help="train.py, -m package.train, train.ipynb, file.py:job, torchvision:NAME, timm:NAME "
+        "or hf:ID, with its own arguments.",
+        show_default=False,
+    ),
+]
+Gpu = Annotated[
+    str | None,
+    Option(metavar="NAME[,NAME]", help="Simulate these cards (see `gpus`), or one from a file."),
+]
+Device = Annotated[
+    str | None, Option(metavar="NAME", help="Measure on cuda, cuda:N, mps, xpu or cpu.")
+]
+Memory = Annotated[str | None, Option(metavar="SIZE", help="Take the memory to be this, as 16GiB.")]
+Set = Annotated[
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE", help="Replace a top-level constant of the script."),
+]
+Values = Annotated[
+    str, Option(metavar="fast|real", help="real computes every value on the CPU: slow and exact.")
+]
+NoWeights = Annotated[
+    bool, Option("--no-weights", help="Do not download or read pretrained weights.")
+]
+Timeout = Annotated[str, Option(metavar="TIME", help="Give up on one run after this long.")]
+Json = Annotated[
+    str | None, Option("--json", metavar="FILE", help="Write the result as JSON; - for stdout.")
+]
+ShowOutput = Annotated[bool, Option("--show-output", help="Show what the program prints.")]

@@ -1,0 +1,112 @@
+"""Results: the answers that commands print, save as JSON and return to Python."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Literal
+
+SCHEMA = 1
+
+Verdict = Literal["fits", "tight", "oom", "unknown"]
+PeakPhase = Literal["setup", "forward", "backward", "optimizer", "evaluation"]
+
+
+@dataclass
+class PhaseMemory:
+    """Allocated memory around one phase, in the step where that phase was at its largest."""
+
+    name: str
+    after_bytes: int
+    peak_bytes: int
+
+
+@dataclass
+class Share:
+    """What one module or source line holds at the peak."""
+
+    name: str
+    bytes: int
+
+
+@dataclass
+class Growth:
+    """Memory that each iteration of a loop leaves behind."""
+
+    phase: Literal["training", "evaluation"]
+    bytes_per_iteration: int
+    iterations: int | None  # in the real run; None where nothing says how long the loop is
+    iterations_that_fit: int
+    outlives_epoch: bool
+    line: str | None  # that allocates what is kept
+    loop: str | None
+
+
+@dataclass
+class Fit:
+    """The answer for one GPU. A figure that the run did not establish is None."""
+
+    gpu: str
+    basis: Literal["simulated", "measured"]
+    verdict: Verdict
+    reason: str = ""  # why it is oom or unknown
+    covers: str = ""  # how much of the program the verdict is about
+    # After a simulated oom, the peaks are those of a second run without the limit.
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    peak_device_bytes: int | None = None
+    peak_device_range_bytes: tuple[int, int] | None = None
+    capacity_bytes: int | None = None
+    headroom_bytes: int | None = None
+    needed_bytes: int | None = None  # on oom
+    oom_line: str | None = None
+    peak_phase: PeakPhase | None = None
+    step_seconds: float | None = None
+    batch_size: int | None = None
+    parameters: int | None = None
+    updates: int = 0
+    breakdown_bytes: dict[str, int] = field(default_factory=dict)  # adds up to peak_device_bytes
+    phases: list[PhaseMemory] = field(default_factory=list)
+    not_reached: list[str] = field(default_factory=list)
+    largest_modules: list[Share] = field(default_factory=list)
+    largest_lines: list[Share] = field(default_factory=list)
+    growth: list[Growth] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
+    traceback: str = ""
+    output: str = ""
+
+
+@dataclass(kw_only=True)
+class Result:
+    """What every command's result has."""
+
+    schema: int = SCHEMA
+    command: str
+    target: str = ""
+    environment: dict[str, str] = field(default_factory=dict)
+    protection: str = ""  # what guarded the user's files
+    redirected: list[str] = field(
+        default_factory=list
+    )  # the files that the program tried to change
+
+    @property
+    def exit_status(self) -> int:
+        """0 for yes, 1 for no, 3 for cannot tell."""
+        raise NotImplementedError
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=2, allow_nan=False) + "\n"
+
+
+@dataclass(kw_only=True)
+class FitResult(Result):
+    command: str = "fit"
+    results: list[Fit]
+
+    @property
+    def exit_status(self) -> int:
+        return status_of([fit.verdict for fit in self.results])
+
+
+def status_of(verdicts: list[Verdict]) -> int:
+    return 1 if "oom" in verdicts else 3 if "unknown" in verdicts else 0

@@ -1,0 +1,79 @@
+"""One verdict: the trials that it takes, from the first run to "how much would it need"."""
+
+import platform
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trainprobe.analysis.verdict import is_oom, judge
+from trainprobe.data.record import Record
+from trainprobe.data.results import Fit
+from trainprobe.data.trial import Target, Trial
+from trainprobe.trials.runner import Runner
+from trainprobe.trials.targets import command_line
+from trainprobe.version import __version__
+
+# Errors that a program raises when it has seen fewer batches than it expected.
+_ABOUT_LENGTH = re.compile(
+    r"inconsistent|length|size|shape|broadcast|out of (range|bounds)|StopIteration|"
+    r"IndexError|KeyError|AssertionError|FileNotFoundError",
+    re.IGNORECASE,
+)
+
+
+@dataclass
+class Assessment:
+    trial: Trial
+    fit: Fit
+    record: Record  # the one that the figures come from
+
+
+def assess(runner: Runner, trial: Trial, epochs: float | None = None) -> Assessment:
+    record = runner.run(trial)
+    warning = ""
+    if _may_be_our_fault(trial, record):
+        trial, record, warning = _run_unshortened(runner, trial, record)
+    uncapped = None
+    if trial.gpu is not None and is_oom(trial, record):
+        uncapped = runner.run(replace(trial, capped=False))
+    fit = judge(trial, record, uncapped, epochs)
+    fit.warnings += [warning] if warning else []
+    return Assessment(trial, fit, uncapped if uncapped and fit.needed_bytes else record)
+
+
+def about(target: Target, records: Sequence[Record]) -> dict[str, Any]:
+    """The fields that every result has."""
+    environment = {
+        "trainprobe": __version__,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+    }
+    for record in records:
+        environment |= getattr(record.findings, "versions", {})
+    return {
+        "target": command_line(target),
+        "environment": environment,
+        "protection": next((record.protection for record in records if record.protection), ""),
+        "redirected": sorted({path for record in records for path in record.redirected}),
+    }
+
+
+def _may_be_our_fault(trial: Trial, record: Record) -> bool:
+    failed = record.ending in ("raised", "exited") and not is_oom(trial, record)
+    return failed and record.findings is not None and record.findings.shortened
+
+
+def _run_unshortened(runner: Runner, trial: Trial, failed: Record) -> tuple[Trial, Record, str]:
+    """Try again with nothing skipped, for as long as that is quick."""
+    whole = replace(trial, shorten=False)
+    record = runner.run(whole)
+    if record.ending != "stopped":
+        return whole, record, ""
+    if not _ABOUT_LENGTH.search(failed.detail):
+        return trial, failed, "Its loops had been shortened before it failed."
+    warning = (
+        "With its loops shortened the program failed further on, probably because of that, so "
+        f"the verdict covers only the start of an unshortened run. {failed.detail}"
+    )
+    return whole, record, warning

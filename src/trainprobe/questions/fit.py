@@ -1,0 +1,42 @@
+"""Will it fit?"""
+
+from collections.abc import Sequence
+
+from trainprobe.data.results import FitResult
+from trainprobe.data.trial import Trial
+from trainprobe.errors import UsageError
+from trainprobe.questions.assess import Assessment, about, assess
+from trainprobe.questions.setup import Settings, TargetLike, Where, make_target
+from trainprobe.trials.runner import Runner
+
+
+def fit(
+    target: TargetLike,
+    args: Sequence[object] = (),
+    *,
+    gpu: str | Sequence[str] | None = None,
+    device: str | None = None,
+    memory: str | int | None = None,
+    set: Settings = (),
+    values: str = "fast",
+    weights: bool = True,
+    epochs: float | None = None,
+    timeout: str | float = 600,
+) -> FitResult:
+    """Run the target on each simulated `gpu`, or on a real `device`, and say whether it fits."""
+    trials = Where(gpu, device, memory, values, weights, timeout).trials(
+        make_target(target, args, set)
+    )
+    with Runner() as runner:
+        return fit_result(assess_all(runner, trials, epochs))
+
+
+def assess_all(runner: Runner, trials: list[Trial], epochs: float | None) -> list[Assessment]:
+    if epochs is not None and not epochs > 0:
+        raise UsageError("--epochs must be more than zero.")
+    return [assess(runner, trial, epochs) for trial in trials]
+
+
+def fit_result(assessments: list[Assessment]) -> FitResult:
+    shared = about(assessments[0].trial.target, [each.record for each in assessments])
+    return FitResult(results=[each.fit for each in assessments], **shared)

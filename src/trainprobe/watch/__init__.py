@@ -1,0 +1,1 @@
+"""Watches a running program, and shortens what only repeats."""

@@ -1,0 +1,26 @@
+"""Shares one device's readings among everyone who wants the peak of their own interval."""
+
+from trainprobe.data.activity import Reading
+from trainprobe.devices.base import Device
+
+
+class Gauge:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._peaks: dict[object, tuple[int, int]] = {}
+
+    def read(self, reader: object) -> Reading:
+        """The figures now, with the peaks since this reader's last call."""
+        now = self._device.read()
+        self._peaks.setdefault(reader, (0, 0))
+        for other, (allocated, reserved) in list(self._peaks.items()):
+            self._peaks[other] = (
+                max(allocated, now.peak_allocated),
+                max(reserved, now.peak_reserved),
+            )
+        allocated, reserved = self._peaks[reader]
+        self._peaks[reader] = (0, 0)
+        return now._replace(peak_allocated=allocated, peak_reserved=reserved)
+
+    def leave(self, reader: object) -> None:
+        self._peaks.pop(reader, None)

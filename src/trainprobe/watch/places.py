@@ -1,0 +1,76 @@
+"""Where the program is: the line of its own code, and the module being called."""
+
+import os
+import sys
+import threading
+import traceback
+import weakref
+from types import CodeType
+from typing import Any
+
+from torch import nn
+
+from trainprobe.data.activity import Site
+from trainprobe.launch.frames import is_user_file
+
+
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        self.names: list[str] = []
+
+
+class Places:
+    def __init__(self) -> None:
+        self.calls = _Calls()
+        self._folder = os.getcwd() + os.sep
+        self._files: dict[CodeType, str] = {}  # empty for code that is not the user's
+        self._sites: dict[tuple[CodeType, int], Site] = {}
+        self._names: dict[int, str] = {}
+
+    def here(self) -> tuple[Site | None, str]:
+        names = self.calls.names
+        return self.site(), names[-1] if names else ""
+
+    def site(self) -> Site | None:
+        """Asked for every allocation, so each answer is kept."""
+        frame: Any = sys._getframe(1)
+        files = self._files
+        while frame is not None:
+            code = frame.f_code
+            file = files.get(code)
+            if file is None:
+                name = code.co_filename
+                file = files[code] = name.removeprefix(self._folder) if is_user_file(name) else ""
+            if file:
+                key = (code, frame.f_lasti)
+                if key not in self._sites:
+                    self._sites[key] = Site(file, frame.f_lineno or 0, code.co_name)
+                return self._sites[key]
+            frame = frame.f_back
+        return None
+
+    def site_of(self, error: BaseException) -> Site | None:
+        """The user's line that was running when the error was raised."""
+        for frame in reversed(traceback.extract_tb(error.__traceback__)):
+            if is_user_file(frame.filename):
+                return Site(
+                    frame.filename.removeprefix(self._folder), frame.lineno or 0, frame.name
+                )
+        return None
+
+    def name_of(self, module: nn.Module) -> str:
+        """Its path in the model; one made on the fly goes by its caller's."""
+        names = self.calls.names
+        return self._names.get(id(module)) or (names[-1] if names else type(module).__name__)
+
+    def learn(self, root: nn.Module) -> None:
+        """Name a model's modules. Those that a larger model has named keep their names."""
+        if id(root) in self._names:
+            return
+        found = {id(part): name for name, part in root.named_modules(prefix=type(root).__name__)}
+        self._names.update(found)
+        weakref.finalize(root, self._forget, list(found))
+
+    def _forget(self, keys: list[int]) -> None:
+        for key in keys:
+            self._names.pop(key, None)

@@ -1,0 +1,71 @@
+"""The task behind fit, batch and plan: run the target and record what it does on the device."""
+
+import platform
+import sys
+
+import torch
+
+from trainprobe.data.record import Record
+from trainprobe.data.trial import Trial
+from trainprobe.devices.select import open_device
+from trainprobe.launch.run import Outcome, launch_assumptions, run_target
+from trainprobe.watch import current, hooks, loaders
+from trainprobe.watch.rewrite import pace_loops
+from trainprobe.watch.watcher import Watcher
+from trainprobe.worker.channel import Channel
+
+_LIBRARIES = ("torchvision", "transformers", "timm", "peft", "accelerate", "lightning")
+
+
+def observe(trial: Trial, channel: Channel) -> Record:
+    watcher = start_watching(trial, channel)
+    transform = pace_loops if trial.shorten else None
+    outcome = run_target(trial.target, transform=transform, device=watcher.device.kind)
+    return conclude(trial, watcher, _ending(outcome, watcher), outcome.error)
+
+
+def start_watching(trial: Trial, channel: Channel) -> Watcher:
+    capacity = trial.memory_bytes or (trial.gpu.memory_bytes if trial.gpu else None)
+    watcher = Watcher(open_device(trial), trial.shorten, capacity, channel.progress)
+
+    def stop(reason: str) -> None:
+        watcher.activity.stopped_at = watcher.places.site()
+        channel.finish(conclude(trial, watcher, Record("stopped", reason), None))
+
+    watcher.pacer.stop = stop
+    current.set_watcher(watcher)
+    hooks.install(watcher)
+    loaders.install()
+    return watcher
+
+
+def conclude(trial: Trial, watcher: Watcher, record: Record, error: BaseException | None) -> Record:
+    activity = record.findings = watcher.finish()
+    current.set_watcher(None)
+    activity.versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for name in _LIBRARIES:
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            activity.versions[name] = str(version)
+    record.assumptions = [*launch_assumptions(trial.target), *watcher.device.describe(activity)]
+    if record.ending != "oom" and (objection := watcher.device.objection(error)):
+        record.ending, record.detail = "unsupported", objection
+    return record
+
+
+def _ending(outcome: Outcome, watcher: Watcher) -> Record:
+    record = Record(outcome.ending, outcome.detail, outcome.traceback)
+    if (error := _cause(outcome.error, watcher)) is not None:
+        record.ending = "oom"
+        watcher.note_fatal(error)
+    return record
+
+
+def _cause(error: BaseException | None, watcher: Watcher) -> BaseException | None:
+    """The OOM that ended the program, even if it was wrapped in another error or an exit."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if watcher.device.is_oom(error):
+            return error
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return None

@@ -1,0 +1,24 @@
+import textwrap
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def runner():
+    """One worker server for many tests, so that torch is imported once."""
+    from trainprobe.trials.runner import Runner
+
+    with Runner() as shared:
+        yield shared
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    """Writes a program into an empty working folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def write(*parts, name="train.py"):
+        (tmp_path / name).write_text("".join(textwrap.dedent(part) for part in parts))
+        return name
+
+    return write

@@ -1,0 +1,37 @@
+"""These tests run inside the virtual GPU, which cannot be uninstalled: `pytest tests/virtual`."""
+
+import gc
+
+import pytest
+
+from trainprobe.data.trial import Target, Trial
+from trainprobe.devices.select import prepare
+from trainprobe.hardware.catalogue import find_gpu
+
+
+def _use(name="t4", values="fast", memory=None):
+    from trainprobe.virtual.card import card
+
+    gc.collect()
+    prepare(Trial(Target("script", ""), find_gpu(name), memory_bytes=memory, values=values))
+    return card
+
+
+prepare(Trial(Target("script", ""), find_gpu("t4")))
+
+
+@pytest.fixture
+def use():
+    """Starts afresh on the named card."""
+    return _use
+
+
+@pytest.fixture(autouse=True)
+def card():
+    return _use()
+
+
+@pytest.fixture
+def called(card):
+    """The names of the operators that have run."""
+    return lambda: [card.operators[i].name.partition("::")[2] for i in card.sequence]
