@@ -5,6 +5,7 @@ from dataclasses import replace
 from trainprobe.analysis import coverage, error, growth
 from trainprobe.analysis import peak as peaks
 from trainprobe.analysis.peak import Peak
+from trainprobe.analysis.speed import add_predicted_step
 from trainprobe.data.activity import Activity
 from trainprobe.data.record import Record
 from trainprobe.data.results import Fit
@@ -55,6 +56,8 @@ def judge(
         assert activity is not None
         fit.verdict = "fits"
         _measure(fit, record, activity, _after_recovery(activity), epochs)
+    if trial.gpu and fit.peak_device_bytes:
+        add_predicted_step(fit, (uncapped or record).findings, trial.gpu)
     return fit
 
 

@@ -175,5 +175,7 @@ class Activity:
     segments: list[SegmentChange] = field(default_factory=list)
     operators: list[Operator] = field(default_factory=list)
     sequence: list[int] = field(default_factory=list)  # indexes into operators, in order of call
+    # matmul_tf32, cudnn_tf32 and cudnn_benchmark, as the program left them
+    backend: dict[str, bool] = field(default_factory=dict)
     guesses: list[Guess] = field(default_factory=list)
     estimated_bytes: int = 0  # the most held at once in sizes that CUDA's libraries keep private

@@ -9,6 +9,7 @@ SCHEMA = 1
 
 Verdict = Literal["fits", "tight", "oom", "unknown"]
 PeakPhase = Literal["setup", "forward", "backward", "optimizer", "evaluation"]
+Bound = Literal["compute", "memory", "launch"]
 
 
 @dataclass
@@ -26,6 +27,14 @@ class Share:
 
     name: str
     bytes: int
+
+
+@dataclass
+class TimeShare:
+    """How long the device works on one kind of operator in a step."""
+
+    name: str
+    seconds: float
 
 
 @dataclass
@@ -60,7 +69,11 @@ class Fit:
     needed_bytes: int | None = None  # on oom
     oom_line: str | None = None
     peak_phase: PeakPhase | None = None
-    step_seconds: float | None = None
+    step_seconds: float | None = None  # one update with its accumulation, or one inference
+    step_range_seconds: tuple[float, float] | None = None
+    samples_per_second: float | None = None
+    step_bound: Bound | None = None
+    slowest_operators: list[TimeShare] = field(default_factory=list)
     batch_size: int | None = None
     parameters: int | None = None
     updates: int = 0

@@ -6,6 +6,7 @@ import torch
 
 from trainprobe.data.activity import Activity, Reading, Role
 from trainprobe.devices.base import Device, Where, local_part
+from trainprobe.devices.switches import backend_switches
 from trainprobe.virtual import limits
 from trainprobe.virtual.card import card
 from trainprobe.virtual.tensors import buffer_of, is_virtual
@@ -34,6 +35,7 @@ class Simulated(Device):
         activity.device, activity.capacity = card.gpu.title, card.ledger.total
         activity.allocations, activity.segments = card.ledger.allocations, card.ledger.segments
         activity.operators, activity.sequence = card.operators, card.sequence
+        activity.backend = backend_switches()
         activity.guesses, activity.estimated_bytes = list(card.guesses), card.estimated_bytes
         activity.warnings += [*card.warnings, *limits.card_warnings()]
         ignored = card.ledger.allocator.config.unmodelled

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from trainprobe.data.results import Fit, FitResult
 from trainprobe.reports.text import COLOURS, files_note, notes, plain, size, table
+from trainprobe.units import format_duration
 
 _BAR = 24
 _OUTPUT_LINES = 20
@@ -18,7 +19,7 @@ def show_fit(result: FitResult) -> RenderableType:
     detailed = _most_telling(fits)
     if len(fits) > 1 and detailed.breakdown_bytes:
         parts.append(plain(f"\nOn {detailed.gpu}:", "bold"))
-    parts += [*_memory(detailed), *failure(detailed)]
+    parts += [*_memory(detailed), *speed(fits, detailed), *failure(detailed)]
     parts.append(notes([*remarks(fits, detailed), *files_note(result)]))
     return Group(*parts)
 
@@ -46,6 +47,26 @@ def failure(fit: Fit) -> Iterator[RenderableType]:
         yield plain("\n".join(lines), "dim")
     if fit.traceback:
         yield plain("\n" + fit.traceback.rstrip())
+
+
+def speed(fits: list[Fit], detailed: Fit) -> Iterator[RenderableType]:
+    """The step on each GPU, and what takes the time on one of them."""
+    if rows := [_step(fit, fit.step_seconds) for fit in fits if fit.step_seconds]:
+        yield table(["Step", "time", "range", "samples/s", "bound by"], rows)
+    if slowest := detailed.slowest_operators[:3]:
+        shares = [(share.name, format_duration(share.seconds)) for share in slowest]
+        yield table([f"Slowest on {detailed.gpu}", ""], shares)
+
+
+def _step(fit: Fit, seconds: float) -> tuple[str, ...]:
+    rate = fit.samples_per_second
+    return (
+        f"{fit.gpu} ({fit.basis})",
+        format_duration(seconds),
+        " to ".join(map(format_duration, fit.step_range_seconds or ())) or "-",
+        "-" if rate is None else f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}",
+        fit.step_bound or "-",
+    )
 
 
 def remarks(fits: list[Fit], detailed: Fit) -> Iterator[tuple[str, str, str]]:

@@ -5,21 +5,20 @@ from typing import Any
 import torch
 
 from trainprobe.data.activity import Operator
-from trainprobe.virtual import host, plausible, values
+from trainprobe.virtual import hollow, host, plausible, values
 from trainprobe.virtual.card import card
 from trainprobe.virtual.execute import execute
 from trainprobe.virtual.tensors import Layout, buffer_of, new_tensor
 
 aten = torch.ops.aten
 
-# Floats above these sizes are images and weights, whose values decide nothing.
-_KEPT_DATA = 1 << 20
-_KEPT_WEIGHT = 1 << 16
+_KEPT_DATA = 1 << 20  # more floats than this are images or features, whose values decide nothing
 _transfers: dict[tuple[str, int], int] = {}
 
 
 def copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
     if isinstance(source, torch.Tensor) and source.is_cpu and source.dim():
+        _note("upload", target, waits=not non_blocking)
         _upload(target, source)
     elif target.is_cpu:
         _note("download", source, waits=not non_blocking)
@@ -52,8 +51,8 @@ def to_copy(
         return form
     new = Layout.of(form)
     if source.is_cpu:
-        return copy(new_tensor(new), source)
-    if new.nbytes > 4 * values.CHEAP and _is_unknown(source):  # weights being saved, most likely
+        return copy(new_tensor(new), source, non_blocking)
+    if source.numel() > values.CHEAP and _is_unknown(source):  # weights being saved, most likely
         _note("download", source, waits=not non_blocking)
         return host.view(host.hollow(new.nbytes), new.dtype, new.shape, new.stride, 0)
     target = torch.empty_strided(new.shape, new.stride, dtype=new.dtype, device="cpu")
@@ -69,10 +68,9 @@ def item(tensor: torch.Tensor) -> Any:
 
 
 def _upload(target: torch.Tensor, source: torch.Tensor) -> None:
-    _note("upload", target, waits=False)
     if source.is_floating_point():
         is_weight = isinstance(source, torch.nn.Parameter) or target.requires_grad
-        limit = _KEPT_WEIGHT if is_weight else _KEPT_DATA
+        limit = 0 if hollow.is_hollow(source) else hollow.LARGE if is_weight else _KEPT_DATA
     else:
         limit = values.LIMIT
     if not card.real and source.numel() > limit:

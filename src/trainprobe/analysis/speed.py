@@ -1,0 +1,24 @@
+"""The predicted step time in a simulated answer."""
+
+from trainprobe.data.activity import Activity
+from trainprobe.data.gpu import Gpu
+from trainprobe.data.results import Fit, TimeShare
+from trainprobe.timing.costs import has_rates
+from trainprobe.timing.step import step_time
+
+_LISTED_KINDS = 5
+
+
+def add_predicted_step(fit: Fit, activity: Activity, gpu: Gpu) -> None:
+    if not has_rates(gpu):
+        fit.assumptions.append(
+            f"There is no step time, because {gpu.name} has no fp32_tflops or memory_bandwidth."
+        )
+    if (found := step_time(activity, gpu)) is None:
+        return
+    step = found.prediction
+    fit.step_seconds, fit.step_range_seconds = step.seconds, (step.low, step.high)
+    fit.step_bound = step.bound
+    if activity.batch_size:
+        fit.samples_per_second = activity.batch_size * found.batches / step.seconds
+    fit.slowest_operators = [TimeShare(*item) for item in step.kinds.items()][:_LISTED_KINDS]

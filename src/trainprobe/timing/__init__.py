@@ -1,0 +1,1 @@
+"""The time model: how long recorded operators would take on a card."""
