@@ -18,6 +18,7 @@ def _use(name="t4", values="fast", memory=None):
 
 
 prepare(Trial(Target("script", ""), find_gpu("t4")))
+gc.freeze()  # or each test's collection would walk all of torch
 
 
 @pytest.fixture

@@ -77,6 +77,7 @@ def test_moving_to_where_it_is_copies_nothing():
     assert x.cuda() is x.to("cuda") is x.to(x.device) is torch.as_tensor(x, device="cuda") is x
     assert repr(x) == "tensor([1., 1.], device='cuda:0')"
     assert isinstance(x, torch.cuda.FloatTensor)
+    assert torch.device(0).type == "cuda"
 
 
 def test_module_to_keeps_parameters_ties_and_optimizers():

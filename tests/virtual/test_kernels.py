@@ -131,7 +131,7 @@ def test_mistakes_raise_as_on_cuda(mistake, message):
 
 def test_oom_reaches_the_program_and_frees_what_it_held(use):
     use(memory=1 << 30)
-    with pytest.raises(torch.cuda.OutOfMemoryError, match="^CUDA out of memory"):
+    with pytest.raises(torch.cuda.OutOfMemoryError, match=r"^CUDA out of memory"):
         cuda(128 * MIB).exp()
     assert cuda(128 * MIB).nbytes == 512 * MIB
 

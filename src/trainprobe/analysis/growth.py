@@ -107,7 +107,7 @@ def _passes(activity: Activity, loop: Loop, epochs: float | None) -> float:
 
 
 def _line(activity: Activity, steps: list[Lap]) -> str | None:
-    """The line that made what was still alive two iterations later, or else the largest survivor."""
+    """The line that made what was alive two iterations later, or else the largest survivor."""
     begin, end, last = (steps[i].reading.tick for i in (-4, -3, -1))
     for since, until in ((begin, end), (steps[-2].reading.tick, last)):
         sizes: Counter[str] = Counter()

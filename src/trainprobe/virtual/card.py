@@ -9,7 +9,7 @@ import torch
 from trainprobe.allocator.config import cublas_workspace_bytes
 from trainprobe.data.activity import Guess, Operator
 from trainprobe.data.gpu import Gpu
-from trainprobe.virtual.backend import Unsupported
+from trainprobe.virtual.backend import DEVICE, Unsupported
 from trainprobe.virtual.ledger import Held, Ledger
 
 
@@ -69,7 +69,9 @@ class Card:
 
     def check_index(self, device: torch.device | None) -> None:
         """Only the current device is simulated, so no memory may go to another."""
-        if device is None or device.type != self.kind or device.index in (None, self.device.index):
+        if device is None or device == DEVICE:
+            return
+        if device.type != self.kind or device.index in (None, self.device.index):
             return
         raise self.refuse(
             f"the program puts tensors on {device}, and only {self.device} is simulated; "

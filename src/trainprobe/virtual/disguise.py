@@ -1,6 +1,8 @@
 """Makes virtual tensors answer to "cuda", by patching classes so that every thread sees it."""
 
+import ctypes
 import functools
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +36,7 @@ def install() -> None:
     _Tensor.pin_memory = _pin
     _Tensor.is_pinned = lambda self, device=None: hasattr(self.untyped_storage(), "pinned")
     _Tensor.record_stream = _record_stream
+    _patch_device_type()
     _patch_factories()
     _patch_parse_to()
     _patch_printing()
@@ -92,6 +95,19 @@ def _pin(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
 def _record_stream(tensor: torch.Tensor, stream: Any) -> None:
     if held := buffer_of(getattr(tensor, "_local_tensor", tensor)).held:
         card.ledger.allocator.record_stream(held[0], stream.stream_id)
+
+
+def _patch_device_type() -> None:
+    """torch.device(0) means the accelerator, which is the virtual device under its own name."""
+    native: Any = torch.device.type
+
+    def kind(device: torch.device) -> str:
+        name = native.__get__(device)
+        return card.kind if name == NAME else name
+
+    # The class is built in, so setattr() refuses; this is the dictionary behind its read-only view.
+    gc.get_referents(vars(torch.device))[0]["type"] = property(kind)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.device))
 
 
 def _patch_factories() -> None:

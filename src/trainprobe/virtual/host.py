@@ -1,6 +1,7 @@
 """Runs a virtual call for real, on CPU tensors."""
 
 import mmap
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,8 @@ from trainprobe.virtual.references import REFERENCES
 from trainprobe.virtual.tensors import Layout, point
 
 _NARROW = (torch.float16, torch.bfloat16)
-_UNTOUCHED = 1 << 20
+_UNTOUCHED = 1 << 18
+_MAP_NORESERVE = 0x4000
 # The dispatcher's state outside any kernel, autocast region or inference mode.
 _INCLUDED = torch._C._dispatch_tls_local_include_set()
 _EXCLUDED = torch._C._dispatch_tls_local_exclude_set()
@@ -41,7 +43,10 @@ def zeros(nbytes: int) -> Any:
     """A storage of zeros. A large one takes no memory until it is written."""
     if nbytes < _UNTOUCHED:
         return torch.zeros(nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
-    pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    if sys.platform == "linux":  # unreserved, or a fork could be refused for want of memory
+        pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    else:
+        pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
     return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
 
 

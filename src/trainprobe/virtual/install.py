@@ -7,11 +7,13 @@ from trainprobe.virtual import (
     attention,
     autocast,
     backend,
+    checkpoints,
     composites,
     cuda_api,
     disguise,
     engine,
     generators,
+    hollow,
     kernels,
     recurrent,
     storages,
@@ -36,5 +38,5 @@ def install(gpu: Gpu, memory: int | None = None, capped: bool = True, real: bool
     backend.register(card.kind)
     for part in (kernels, composites, attention, recurrent, autocast, engine):
         part.install()
-    for part in (disguise, storages, generators, cuda_api):
+    for part in (disguise, storages, hollow, checkpoints, generators, cuda_api):
         part.install()

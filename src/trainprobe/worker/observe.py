@@ -12,6 +12,7 @@ from trainprobe.launch.run import Outcome, launch_assumptions, run_target
 from trainprobe.watch import current, hooks, loaders
 from trainprobe.watch.rewrite import pace_loops
 from trainprobe.watch.watcher import Watcher
+from trainprobe.worker import weights
 from trainprobe.worker.channel import Channel
 
 _LIBRARIES = ("torchvision", "transformers", "timm", "peft", "accelerate", "lightning")
@@ -36,6 +37,8 @@ def start_watching(trial: Trial, channel: Channel) -> Watcher:
     current.set_watcher(watcher)
     hooks.install(watcher)
     loaders.install()
+    if not trial.weights:
+        weights.skip_pretrained(channel.scratch)
     return watcher
 
 
@@ -47,6 +50,7 @@ def conclude(trial: Trial, watcher: Watcher, record: Record, error: BaseExceptio
         if version := getattr(sys.modules.get(name), "__version__", None):
             activity.versions[name] = str(version)
     record.assumptions = [*launch_assumptions(trial.target), *watcher.device.describe(activity)]
+    record.assumptions += [] if trial.weights else [weights.ASSUMPTION]
     if record.ending != "oom" and (objection := watcher.device.objection(error)):
         record.ending, record.detail = "unsupported", objection
     return record
