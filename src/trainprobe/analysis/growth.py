@@ -56,6 +56,8 @@ def _project(
     same = _same_loop(activity, loop) if outlives else [loop]
     run = sum(len(other.laps) for other in same)
     total = None if loop.length is None else math.ceil(loop.length * passes)
+    if loop.released_every and not outlives:
+        total = min(total or loop.released_every, loop.released_every)
     if (total is None and not loop.cut) or (total is not None and total <= run):
         return None  # it ran in full, so the peak already has it
     base = max(lap.reading.peak_allocated for other in same for lap in other.laps)

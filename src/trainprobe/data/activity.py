@@ -56,6 +56,8 @@ class Reading(NamedTuple):
     blocks: int = 0
     tick: int = 0
     operators: int = 0  # how many have run, an index into Activity.sequence
+    clock: float = 0.0  # seconds since the program began, without the time spent watching it
+    waited: float = 0.0  # of those, for data loaders
 
 
 @dataclass
@@ -68,6 +70,7 @@ class Span:
     seconds: float
     site: Site | None = None  # where it began
     census: dict[str, int] = field(default_factory=dict)  # bytes by role, on real devices
+    saved_bytes: int = 0  # in the tensors that it wrote to files
 
 
 class Lap(NamedTuple):
@@ -76,6 +79,22 @@ class Lap(NamedTuple):
     reading: Reading
     updates: int  # since the program began
     seconds: float  # since the loop began
+
+
+class Feed(NamedTuple):
+    """How fast a loader's workers are when nothing holds them up."""
+
+    batch_seconds: float
+    busy: float  # cores that they kept at work
+    batches: int  # that were read ahead to find out
+
+
+class Visit(NamedTuple):
+    """An iteration that a shortened loop jumped to."""
+
+    begin: Reading
+    end: Reading
+    share: float  # of the real iterations, those that would take its branches
 
 
 @dataclass
@@ -92,7 +111,11 @@ class Loop:
     trains: bool = False
     cut: bool = False  # trainprobe ended it early
     in_order: int = 0  # laps run before any jump to a later iteration or a chosen batch
+    begin: Reading = field(default_factory=Reading)  # only its times and operators are known
+    visits: list[Visit] = field(default_factory=list)
+    released_every: int | None = None  # iterations, after which a library frees what it gathered
     # Loaders only:
+    feed: Feed | None = None
     source: int = 0  # the same for every pass of one loader
     samples: int | None = None
     batch_size: int | None = None
@@ -162,7 +185,10 @@ class Activity:
     backwards: int = 0
     forwards: int = 0
     batch_size: int | None = None  # of the first training input
+    tensor_parallel: int = 1  # ranks that work on the same batch
     epochs: float | None = None  # as a trainer library states it
+    evaluations: int | None = None  # that such a library makes while training, in a real run
+    saves: int | None = None
     loaded: Reading | None = None  # with the model on the device, before any input
     spans: list[Span] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
@@ -170,6 +196,9 @@ class Activity:
     stopped_at: Site | None = None
     shortened: bool = False  # the program saw less data, or fewer iterations, than it asked for
     warnings: list[str] = field(default_factory=list)
+    steps: list[Reading] = field(default_factory=list)  # when each update, or inference, ended
+    samples: int | None = None  # as a Job states it
+    cores: int = 1
     # Simulated runs only:
     allocations: list[Allocation] = field(default_factory=list)
     segments: list[SegmentChange] = field(default_factory=list)
@@ -177,5 +206,6 @@ class Activity:
     sequence: list[int] = field(default_factory=list)  # indexes into operators, in order of call
     # matmul_tf32, cudnn_tf32 and cudnn_benchmark, as the program left them
     backend: dict[str, bool] = field(default_factory=dict)
+    broadcasts: dict[str, list[bytes]] = field(default_factory=dict)  # for World.broadcasts
     guesses: list[Guess] = field(default_factory=list)
     estimated_bytes: int = 0  # the most held at once in sizes that CUDA's libraries keep private

@@ -2,6 +2,8 @@
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _watcher: Any = None
@@ -15,6 +17,19 @@ def watcher() -> Any:
 def set_watcher(value: Any) -> None:
     global _watcher
     _watcher = value
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Leave the loops and loaders that begin inside alone."""
+    paused = watcher()
+    if paused is not None:
+        set_watcher(None)
+    try:
+        yield
+    finally:
+        if paused is not None:
+            set_watcher(paused)
 
 
 if hasattr(os, "register_at_fork"):

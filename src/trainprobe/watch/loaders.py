@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, default_collate
 from trainprobe.data.activity import Loop, Reading
 from trainprobe.watch import current
 from trainprobe.watch.batches import Extremes
+from trainprobe.watch.feed import ReadAhead
 
 _SCAN_SECONDS = 10.0
 _GLANCE_SECONDS = 2.0  # when no batch has differed yet, but the collate function would allow it
@@ -19,8 +20,12 @@ def install() -> None:
 
     def __iter__(loader: DataLoader[Any]) -> Any:
         watcher = current.watcher()
-        batches = iterate(loader)
-        return batches if watcher is None else Shortened(watcher, loader, batches)
+        if watcher is None:
+            return iterate(loader)
+        begin = watcher.gauge.moment()
+        with watcher.device.clock.waiting():  # this is where workers start
+            batches = iterate(loader)
+        return Shortened(watcher, loader, batches, begin)
 
     DataLoader.__iter__ = __iter__  # type: ignore[method-assign, assignment]
 
@@ -28,8 +33,9 @@ def install() -> None:
 class Shortened:
     """Stands in for a loader's iterator."""
 
-    def __init__(self, watcher: Any, loader: DataLoader[Any], batches: Any) -> None:
+    def __init__(self, watcher: Any, loader: DataLoader[Any], batches: Any, begin: Reading) -> None:
         self._batches = batches
+        self._ahead = ReadAhead(batches)
         self._watcher = watcher
         self._pacer = watcher.pacer
         self._fixed = loader.collate_fn is default_collate and (loader.batch_size or 1) > 1
@@ -43,6 +49,7 @@ class Shortened:
         loop.workers = loader.num_workers
         self._earlier = [p for p in watcher.activity.loops if p.source == loop.source and p.cut]
         self._pass = self._pacer.begin(loop)
+        loop.begin = begin
         self._pass.pending = self._pacer.shorten and not self._earlier
         trained = sum(earlier.trains for earlier in self._earlier)
         if trained >= _EPOCHS and self._pass.parent is None:
@@ -63,17 +70,21 @@ class Shortened:
 
     def __next__(self) -> Any:
         if current.watcher() is None:  # a prefetching thread runs ahead of the steps that we count
-            return next(self._batches)
+            return next(self._ahead)
         self._watcher.fetching(self._pass)
         if self._given and self._pacer.lap(self._pass):
             self._after_lap()
         try:
-            batch = next(self._batches) if self._queue is None else self._chosen()
+            with self._watcher.device.clock.waiting():
+                batch = next(self._ahead) if self._queue is None else self._chosen()
         except StopIteration:
             self._pacer.end(self._pass)
             raise
-        if self._queue is None:
-            self._note(batch, keep=False)
+        with self._watcher.device.clock.paused():
+            if self._queue is None:
+                self._note(batch, keep=False)
+            if not self._given:
+                self._time_workers(batch)
         self._given += 1
         self._spare = batch if self._pacer.shorten else None
         return batch
@@ -83,9 +94,18 @@ class Shortened:
         if self._pacer.shorten and (this.parent or not this.runs_out or self._is_early()):
             self._pacer.progressed()
         if self._queue is None and self._pacer.should_cut(this):
-            self._queue = self._scan()
+            with self._watcher.device.clock.paused():
+                self._queue = [] if self._pacer.timing.step_seconds else self._scan()
         if this.runs_out and not self._is_early():
             this.pending = False
+
+    def _time_workers(self, first: Any) -> None:
+        loop, seconds = self._pass.loop, self._pacer.timing.loader_seconds
+        seen = any(other.source == loop.source for other in self._watcher.activity.loops)
+        if loop.workers and seconds and not seen:
+            began = time.perf_counter()
+            loop.feed = self._ahead.time_workers(first, loop.workers, seconds)
+            self._pass.began += time.perf_counter() - began
 
     def _is_early(self) -> bool:
         loops, source = self._watcher.activity.loops, self._pass.loop.source
@@ -120,7 +140,7 @@ class Shortened:
             _SCAN_SECONDS if self._extremes.varies else _GLANCE_SECONDS
         ):
             try:
-                self._note(next(self._batches), keep=True)
+                self._note(next(self._ahead), keep=True)
             except StopIteration:
                 break
         self._pass.began += time.perf_counter() - began

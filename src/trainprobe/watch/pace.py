@@ -7,12 +7,14 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from trainprobe.data.activity import Activity, Lap, Loop
+from trainprobe.data.trial import Timing
 from trainprobe.watch.gauge import Gauge
 
 UPDATES = 3  # optimizer state first meets activations in the second
 _LAPS = 5  # the first allocates what lasts, and growth takes three more differences to show
 _PATIENCE = 12  # steps to wait for the allocator to settle, or for a second optimizer to step
 _SUSPICION = 40  # steps to see whether growth that matters levels off, as a bounded queue does
+_TIMED_LAPS = (8, 2_000)  # the fewest and the most, of a loop that is being timed
 _NEVER_UPDATES = 1024  # backward passes, after which no accumulation is plausible
 
 
@@ -55,11 +57,14 @@ class Pass:
     cut_inside: bool = False
     runs_out: bool = False  # it is short, and will be left to finish
     pending: bool = False  # a loader that has yet to show its largest batches
+    wants_more: Callable[[], bool] | None = None  # a trainer library, of a loader that was cut
+    extras: int = 0  # batches given for that reason
 
 
 class Pacer:
     def __init__(self, activity: Activity, gauge: Gauge, shorten: bool, capacity: int) -> None:
         self.shorten = shorten
+        self.timing = Timing(0)
         self.calls = 0
         self.open: list[Pass] = []
         self.is_warm: Callable[[], bool] = lambda: True  # has every optimizer stepped enough?
@@ -68,6 +73,7 @@ class Pacer:
         self._gauge = gauge
         self._capacity = capacity
         self._unpaced: Pass | None = None
+        self._timed: dict[object, Pass] = {}
 
     def work(self) -> Work:
         done = self._activity
@@ -76,6 +82,7 @@ class Pacer:
     def begin(self, loop: Loop) -> Pass:
         enclosing = (p for p in reversed(self.open) if p.loop.kind == "for" and not p.feeder)
         parent = next((p for p in enclosing if p.in_body), None)
+        loop.begin = self._gauge.moment()
         self.open.append(Pass(loop, parent, self.work(), time.perf_counter()))
         return self.open[-1]
 
@@ -108,6 +115,8 @@ class Pacer:
         if not self.shorten or current.runs_out or not self._repeats(current):
             return False
         loop = current.loop
+        if self._is_being_timed(current):
+            return False
         if loop.kind == "for" and any(p.pending and p.loop.laps for p in self.open):
             return False
         allowance = _SHORT[loop.kind] if loop.trains or loop.kind == "loader" else _ROLLOUT
@@ -126,6 +135,11 @@ class Pacer:
 
     def stepped(self, new_loop: Callable[[], Loop]) -> None:
         """Count a step against loops that cannot be shortened, and stop one that repeats."""
+        done = self._activity
+        steps, wanted = done.steps, self.timing.step_seconds
+        enough = len(steps) >= _TIMED_LAPS[0] and steps[-1].clock - steps[1].clock >= wanted
+        if self.timing.steps_only and enough and (done.updates or not done.optimizers):
+            self.stop("its steps had been timed")
         if self._unpaced is None:
             self._unpaced = Pass(new_loop(), None, self.work(), time.perf_counter())
             return
@@ -142,6 +156,15 @@ class Pacer:
             current.loop.cut = True
             self._record(current)
             self.stop("a loop had begun to repeat itself")
+
+    def _is_being_timed(self, current: Pass) -> bool:
+        """In a timed run, the first pass of each innermost loop goes on for a while."""
+        loop, wanted = current.loop, self.timing.step_seconds
+        if not wanted or current.holds_epochs or len(loop.laps) >= _TIMED_LAPS[1]:
+            return False
+        is_first = self._timed.setdefault((loop.site, loop.source), current) is current
+        spent = loop.laps[-1].reading.clock - loop.laps[1].reading.clock
+        return is_first and spent < (wanted if loop.trains else wanted / 4)
 
     def _record(self, current: Pass) -> None:
         if current.index is not None:

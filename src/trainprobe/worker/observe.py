@@ -6,10 +6,10 @@ import sys
 import torch
 
 from trainprobe.data.record import Record
-from trainprobe.data.trial import Trial
+from trainprobe.data.trial import Timing, Trial
 from trainprobe.devices.select import open_device
 from trainprobe.launch.run import Outcome, launch_assumptions, run_target
-from trainprobe.watch import current, hooks, loaders
+from trainprobe.watch import current, feed, hooks, loaders
 from trainprobe.watch.rewrite import pace_loops
 from trainprobe.watch.watcher import Watcher
 from trainprobe.worker import weights
@@ -27,7 +27,10 @@ def observe(trial: Trial, channel: Channel) -> Record:
 
 def start_watching(trial: Trial, channel: Channel) -> Watcher:
     capacity = trial.memory_bytes or (trial.gpu.memory_bytes if trial.gpu else None)
-    watcher = Watcher(open_device(trial), trial.shorten, capacity, channel.progress)
+    timing = trial.options if isinstance(trial.options, Timing) else Timing(0)
+    device = open_device(trial, track=not timing.step_seconds)
+    watcher = Watcher(device, trial.shorten, capacity, channel.progress)
+    watcher.pacer.timing, watcher.activity.cores = timing, feed.cores()
 
     def stop(reason: str) -> None:
         watcher.activity.stopped_at = watcher.places.site()
