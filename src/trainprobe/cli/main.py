@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from trainprobe.cli import fit, gpus
+from trainprobe.cli import batch, fit, gpus
 from trainprobe.errors import UsageError
 from trainprobe.version import __version__
 
@@ -15,6 +15,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 # Parsing stops at the target: what follows it is the target's own.
 _TAKES_TARGET = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 app.command("fit", context_settings=_TAKES_TARGET)(fit.command)
+app.command("batch", context_settings=_TAKES_TARGET)(batch.command)
 app.command("gpus")(gpus.command)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from trainprobe.data.gpu import Gpu
+from trainprobe.data.world import World
 
 
 @dataclass(frozen=True)
@@ -19,17 +20,29 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Timing:
+    """Options of the observing task, for trials whose times are wanted."""
+
+    loader_seconds: float  # to spend on timing each loader's workers
+    step_seconds: float = 0.0  # to keep training for; such a run does not count memory
+    steps_only: bool = False  # stop after that
+
+
+@dataclass(frozen=True)
 class Trial:
     """Exactly one of `gpu` (simulate) and `device` (measure) is set."""
 
     target: Target
     gpu: Gpu | None = None
     device: str | None = None
+    world: World | None = None  # None is a plain process, without torchrun
     memory_bytes: int | None = None  # --memory: less than the device really has
     capped: bool = True  # False lifts the simulated capacity, to learn how much is needed
     values: Literal["fast", "real"] = "fast"
     shorten: bool = True  # cut loaders and loops that repeat, so that what follows is reached
     weights: bool = True  # False is --no-weights
+    explain_oom: bool = True  # follow a simulated OOM with a run that is not capped
+    changes: tuple[str, ...] = ()  # made from outside the program, as worker/changes.py names them
     timeout: float = 600.0
     environment: Mapping[str, str] = field(default_factory=dict)
     task: str = "trainprobe.worker.observe:observe"  # what the worker does with the target

@@ -10,6 +10,7 @@ from trainprobe.analysis.verdict import is_oom, judge
 from trainprobe.data.record import Record
 from trainprobe.data.results import Fit
 from trainprobe.data.trial import Target, Trial
+from trainprobe.questions import ranks
 from trainprobe.trials.runner import Runner
 from trainprobe.trials.targets import command_line
 from trainprobe.version import __version__
@@ -30,12 +31,41 @@ class Assessment:
 
 
 def assess(runner: Runner, trial: Trial, epochs: float | None = None) -> Assessment:
+    """With several ranks, the assessment of the fullest."""
+    if trial.world is None:
+        alone = _assess_one(runner, trial, epochs)
+        ranks.point_to_nproc(alone.fit)
+        return alone
+    each = (_simulate_ranks if trial.gpu else _measure_ranks)(runner, trial, epochs)
+    fits = {rank: one.fit for rank, one in each.items()}
+    rank = ranks.fullest(fits)
+    ranks.add_world(trial.world, fits, rank, each[rank].record.findings)
+    return each[rank]
+
+
+def _simulate_ranks(runner: Runner, trial: Trial, epochs: float | None) -> dict[int, Assessment]:
+    assert trial.world is not None
+    each: dict[int, Assessment] = {}
+    for rank in trial.world.ranks:
+        first = each[0].record if each else None
+        each[rank] = _assess_one(runner, ranks.as_rank(trial, rank, first), epochs)
+    return each
+
+
+def _measure_ranks(runner: Runner, trial: Trial, epochs: float | None) -> dict[int, Assessment]:
+    return {
+        rank: Assessment(trial, judge(trial, record, None, epochs), record)
+        for rank, record in ranks.run_real_ranks(runner, trial).items()
+    }
+
+
+def _assess_one(runner: Runner, trial: Trial, epochs: float | None) -> Assessment:
     record = runner.run(trial)
     warning = ""
     if _may_be_our_fault(trial, record):
         trial, record, warning = _run_unshortened(runner, trial, record)
     uncapped = None
-    if trial.gpu is not None and is_oom(trial, record):
+    if trial.gpu is not None and trial.explain_oom and is_oom(trial, record):
         uncapped = runner.run(replace(trial, capped=False))
     fit = judge(trial, record, uncapped, epochs)
     fit.warnings += [warning] if warning else []

@@ -6,7 +6,10 @@ from trainprobe.data.results import FitResult
 from trainprobe.data.trial import Trial
 from trainprobe.errors import UsageError
 from trainprobe.questions.assess import Assessment, about, assess
+from trainprobe.questions.placeholder import refuse_placeholder
+from trainprobe.questions.ranks import fewest_cards
 from trainprobe.questions.setup import Settings, TargetLike, Where, make_target
+from trainprobe.questions.worlds import Counts
 from trainprobe.trials.runner import Runner
 
 
@@ -21,10 +24,14 @@ def fit(
     values: str = "fast",
     weights: bool = True,
     epochs: float | None = None,
+    nproc: Counts = None,
+    nodes: int = 1,
+    ranks: Counts = None,
+    network: str | None = None,
     timeout: str | float = 600,
 ) -> FitResult:
     """Run the target on each simulated `gpu`, or on a real `device`, and say whether it fits."""
-    trials = Where(gpu, device, memory, values, weights, timeout).trials(
+    trials = Where(gpu, device, memory, values, weights, timeout, nproc, nodes, ranks, network).trials(
         make_target(target, args, set)
     )
     with Runner() as runner:
@@ -34,9 +41,11 @@ def fit(
 def assess_all(runner: Runner, trials: list[Trial], epochs: float | None) -> list[Assessment]:
     if epochs is not None and not epochs > 0:
         raise UsageError("--epochs must be more than zero.")
+    refuse_placeholder(trials[0].target)
     return [assess(runner, trial, epochs) for trial in trials]
 
 
 def fit_result(assessments: list[Assessment]) -> FitResult:
     shared = about(assessments[0].trial.target, [each.record for each in assessments])
-    return FitResult(results=[each.fit for each in assessments], **shared)
+    fits = [each.fit for each in assessments]
+    return FitResult(results=fits, fewest_cards=fewest_cards(fits), **shared)
