@@ -38,6 +38,18 @@ class TimeShare:
 
 
 @dataclass
+class InputPipeline:
+    """The data loader that feeds the step."""
+
+    batch_seconds: float  # from one batch to the next, when nothing holds it up
+    workers: int  # with none, its time adds to the step's
+    cpus: int
+    basis: Literal["measured", "estimated"]  # estimated when scaled to --cpus
+    sets_pace: bool
+    samples_per_second: float | None  # of the loader and the step together
+
+
+@dataclass
 class Growth:
     """Memory that each iteration of a loop leaves behind."""
 
@@ -48,6 +60,18 @@ class Growth:
     outlives_epoch: bool
     line: str | None  # that allocates what is kept
     loop: str | None
+
+
+@dataclass
+class RankFit:
+    """One rank of a distributed run."""
+
+    rank: int
+    verdict: Verdict
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    peak_device_bytes: int | None = None
+    step_seconds: float | None = None
 
 
 @dataclass
@@ -73,8 +97,14 @@ class Fit:
     step_range_seconds: tuple[float, float] | None = None
     samples_per_second: float | None = None
     step_bound: Bound | None = None
+    input: InputPipeline | None = None
     slowest_operators: list[TimeShare] = field(default_factory=list)
     batch_size: int | None = None
+    # With --nproc, the other figures are those of `rank`, the fullest, and batch_size is its own.
+    world_size: int | None = None
+    rank: int | None = None
+    global_batch_size: int | None = None
+    ranks: list[RankFit] = field(default_factory=list)
     parameters: int | None = None
     updates: int = 0
     breakdown_bytes: dict[str, int] = field(default_factory=dict)  # adds up to peak_device_bytes
@@ -115,6 +145,7 @@ class Result:
 class FitResult(Result):
     command: str = "fit"
     results: list[Fit]
+    fewest_cards: dict[str, int | None] = field(default_factory=dict)  # by GPU, for --nproc N,N
 
     @property
     def exit_status(self) -> int:

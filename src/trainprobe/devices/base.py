@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from trainprobe.data.activity import Activity, Reading, Role, Site
+from trainprobe.devices.clock import Clock
 
 Where = Callable[[], tuple[Site | None, str]]
 
@@ -20,6 +21,7 @@ class Device(ABC):
 
     def __init__(self) -> None:
         self.on_failure: Callable[[int], None] = lambda tried: None
+        self.clock = Clock(self.synchronize)
         self._roles: weakref.WeakKeyDictionary[Any, Role] = weakref.WeakKeyDictionary()
 
     def attach(self, where: Where, on_failure: Callable[[int], None]) -> None:
@@ -37,6 +39,10 @@ class Device(ABC):
     @abstractmethod
     def describe(self, activity: Activity) -> list[str]:
         """Fill in what the device knows, and return its assumptions."""
+
+    def operators(self) -> int:
+        """How many have run, where they are counted."""
+        return 0
 
     def tag(self, tensors: Iterable[torch.Tensor], role: Role) -> None:
         for tensor in map(local_part, tensors):
@@ -59,6 +65,7 @@ class Device(ABC):
             "No CUDA GPUs are available", "no NVIDIA driver", "not compiled with CUDA",
             "invalid device ordinal", "not linked with support for", "not compiled with XPU",
             "CUDA driver version is insufficient", "torch.cuda.is_available() is False",
+            "only supported with GPUs", "doesn't have NCCL", "_cuda_setDevice",
         )  # fmt: skip
         if error is None or not any(sign in str(error) for sign in signs):
             return ""

@@ -19,6 +19,10 @@ class _Tracked(Device):
         self._tracker = TensorTracker(kind)
         if track:  # it slows every operator, so timed runs go without
             self._tracker.__enter__()
+            self._tracker.follow_resizes()
+
+    def operators(self) -> int:
+        return self._tracker.operators
 
     def tag(self, tensors: Iterable[torch.Tensor], role: Role) -> None:
         tensors = list(tensors)

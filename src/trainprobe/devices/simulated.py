@@ -5,17 +5,20 @@ from collections.abc import Callable, Iterable
 import torch
 
 from trainprobe.data.activity import Activity, Reading, Role
+from trainprobe.data.world import World
 from trainprobe.devices.base import Device, Where, local_part
 from trainprobe.devices.switches import backend_switches
-from trainprobe.virtual import limits
+from trainprobe.virtual import distributed, limits
 from trainprobe.virtual.card import card
 from trainprobe.virtual.tensors import buffer_of, is_virtual
 
 
 class Simulated(Device):
-    def __init__(self) -> None:
+    def __init__(self, world: World | None = None) -> None:
         super().__init__()
         self.kind = card.kind
+        if world is not None:
+            distributed.join(world)
 
     def attach(self, where: Where, on_failure: Callable[[int], None]) -> None:
         card.ledger.where, card.ledger.on_failure = where, on_failure
@@ -25,6 +28,9 @@ class Simulated(Device):
 
     def read(self) -> Reading:
         return card.ledger.read(len(card.sequence))
+
+    def operators(self) -> int:
+        return len(card.sequence)
 
     def tag(self, tensors: Iterable[torch.Tensor], role: Role) -> None:
         for tensor in map(local_part, tensors):
@@ -38,6 +44,11 @@ class Simulated(Device):
         activity.backend = backend_switches()
         activity.guesses, activity.estimated_bytes = list(card.guesses), card.estimated_bytes
         activity.warnings += [*card.warnings, *limits.card_warnings()]
+        activity.broadcasts = card.broadcasts
+        if card.world.size > 1 and activity.backwards and not card.has_joined:
+            activity.warnings.append(
+                "The program never joined a process group, so each rank would train on its own."
+            )
         ignored = card.ledger.allocator.config.unmodelled
         return [
             *card.assumptions,

@@ -14,17 +14,32 @@ class TensorTracker(TorchDispatchMode):
 
     def __init__(self, kind: str) -> None:
         super().__init__()
-        self.live = self.count = 0
+        self.live = self.count = self.operators = 0
         self._peak = 0
         self._kind = kind
         self._sizes: dict[int, int] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(kind, "to_local") for kind in types):
+            return NotImplemented  # a distributed tensor runs plain operators, which come back here
         result = func(*args, **(kwargs or {}))
+        self.operators += 1
         for value in result if isinstance(result, list | tuple) else [result]:
             if isinstance(value, torch.Tensor):
                 self.note(value)
         return result
+
+    def follow_resizes(self) -> None:
+        """FSDP frees and regrows storages without any operator."""
+        resize = torch.UntypedStorage.resize_
+
+        def resize_(storage: Any, size: int) -> Any:
+            resize(storage, size)
+            if id(storage) in self._sizes:
+                self.resized(id(storage), size)
+            return storage
+
+        torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign, assignment]
 
     def note(self, tensor: torch.Tensor) -> None:
         tensor = local_part(tensor)

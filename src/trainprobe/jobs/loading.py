@@ -31,7 +31,7 @@ def load_job(target: Target, flags: Flags) -> Job:
     if library:
         return _ready_made(library, target.name.partition(":")[2], flags)
     file, _, name = target.name.rpartition(":")
-    return _find_job(_import_file(Path(file), target.settings), file, name)
+    return _find_job(import_file(Path(file), target.settings), file, name)
 
 
 def _ready_made(library: str, name: str, flags: Flags) -> Job:
@@ -47,7 +47,7 @@ def _ready_made(library: str, name: str, flags: Flags) -> Job:
     return torchvision_job(name, flags) if library == "torchvision" else timm_job(name, flags)
 
 
-def _import_file(file: Path, settings: Mapping[str, str]) -> ModuleType:
+def import_file(file: Path, settings: Mapping[str, str]) -> ModuleType:
     """Import under the file's own name, so that its `__main__` block does not run."""
     if not file.is_file():
         raise UsageError(f"There is no file {file}. A Job target is FILE.py:NAME.")

@@ -1,9 +1,12 @@
 """The program behind every Job target."""
 
+from dataclasses import replace
+
 from trainprobe.data.trial import Target
-from trainprobe.jobs.flags import parse_flags
+from trainprobe.jobs.flags import library_of, parse_flags
 from trainprobe.jobs.loading import load_job
 from trainprobe.jobs.training import State, build_state, infer, make_batch, train_step
+from trainprobe.watch import current
 
 # Each skip halves the loss scale, so after this many it has gone from 2**16 to 2**-16.
 _MOST_SKIPS = 32
@@ -12,7 +15,13 @@ _MOST_SKIPS = 32
 def main(target: Target, device: str) -> None:
     """Run the target's job on `device`, as its flags say."""
     flags = parse_flags(target.args, target.name)
-    run(build_state(load_job(target, flags), flags, device))
+    job = load_job(target, flags)
+    if watcher := current.watcher():
+        watcher.activity.samples, clock = job.samples, watcher.device.clock
+        # A Job's batch function is its loader. A ready-made one's stands for nothing real.
+        timed = clock.paused if library_of(target.name) else clock.waiting
+        job = replace(job, batch=timed()(job.batch))
+    run(build_state(job, flags, device))
 
 
 def run(state: State) -> None:

@@ -47,6 +47,18 @@ def first_tensor(value: Any, depth: int = 0) -> torch.Tensor | None:
     return None
 
 
+def tensor_bytes(value: Any, depth: int = 0) -> int:
+    """Of the tensors in a checkpoint."""
+    if isinstance(value, torch.Tensor):
+        return 0 if torch.nn.parameter.is_lazy(value) else value.numel() * value.element_size()
+    if isinstance(value, torch.nn.Module):
+        value = [*value.parameters(), *value.buffers()]
+    if depth < _DEPTH and isinstance(value, Mapping | list | tuple):
+        items = value.values() if isinstance(value, Mapping) else value
+        return sum(tensor_bytes(item, depth + 1) for item in items)
+    return 0
+
+
 class Extremes:
     """Keeps the batches that hold a record: most elements, or longest along any axis.
 

@@ -11,7 +11,17 @@ class Gauge:
 
     def read(self, reader: object) -> Reading:
         """The figures now, with the peaks since this reader's last call."""
-        now = self._device.read()
+        with self._device.clock.paused():
+            return self._read(reader)
+
+    def moment(self) -> Reading:
+        """Only the time and the count of operators, which cost nothing to ask for."""
+        clock = self._device.clock
+        return Reading(operators=self._device.operators(), clock=clock.now(), waited=clock.waited)
+
+    def _read(self, reader: object) -> Reading:
+        now, moment = self._device.read(), self.moment()
+        now = now._replace(operators=moment.operators, clock=moment.clock, waited=moment.waited)
         self._peaks.setdefault(reader, (0, 0))
         for other, (allocated, reserved) in list(self._peaks.items()):
             self._peaks[other] = (

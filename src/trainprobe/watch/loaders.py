@@ -1,37 +1,39 @@
 """Shortens data loaders, keeping their `len`, and finds the largest batch that they hold."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader, default_collate
 
 from trainprobe.data.activity import Loop, Reading
-from trainprobe.watch import current
+from trainprobe.watch import current, subclasses
 from trainprobe.watch.batches import Extremes
 from trainprobe.watch.feed import ReadAhead
 
 _SCAN_SECONDS = 10.0
 _GLANCE_SECONDS = 2.0  # when no batch has differed yet, but the collate function would allow it
+_EXTRAS = 2  # of the largest batches, on real ranks
 _EPOCHS = 3  # of a loop that cannot be shortened from outside
 
 
 def install() -> None:
-    iterate = DataLoader.__iter__
+    subclasses.wrap_iterators(_shorten)
 
-    def __iter__(loader: DataLoader[Any]) -> Any:
-        watcher = current.watcher()
-        if watcher is None:
-            return iterate(loader)
-        begin = watcher.gauge.moment()
-        with watcher.device.clock.waiting():  # this is where workers start
-            batches = iterate(loader)
-        return Shortened(watcher, loader, batches, begin)
 
-    DataLoader.__iter__ = __iter__  # type: ignore[method-assign, assignment]
+def _shorten(watcher: Any, loader: DataLoader[Any], start: Callable[[], Any]) -> "Shortened":
+    begin = watcher.gauge.moment()
+    with watcher.device.clock.waiting():  # this is where workers start
+        batches = start()
+    shortened = Shortened(watcher, loader, batches, begin)
+    shortened.restart = start
+    return shortened
 
 
 class Shortened:
     """Stands in for a loader's iterator."""
+
+    restart: Callable[[], Any]
 
     def __init__(self, watcher: Any, loader: DataLoader[Any], batches: Any, begin: Reading) -> None:
         self._batches = batches
@@ -96,6 +98,8 @@ class Shortened:
         if self._queue is None and self._pacer.should_cut(this):
             with self._watcher.device.clock.paused():
                 self._queue = [] if self._pacer.timing.step_seconds else self._scan()
+            if self._pacer.lockstep and not self._earlier:  # each rank must run as many
+                self._queue = [*self._queue, *[self._spare] * _EXTRAS][:_EXTRAS]
         if this.runs_out and not self._is_early():
             this.pending = False
 
@@ -115,9 +119,19 @@ class Shortened:
         if self._queue:
             return self._queue.pop(0)
         self._pass.pending = False
+        if self._pass.wants_more and self._pass.wants_more():
+            self._pass.extras += 1
+            return self._fresh()
         if self._is_counted_out() and self._given != self._pass.loop.length:
             return self._spare
         raise StopIteration
+
+    def _fresh(self) -> Any:
+        try:
+            return next(self._ahead)
+        except StopIteration:  # the scan read them all
+            self._ahead = ReadAhead(self.restart())
+            return next(self._ahead)
 
     def _is_counted_out(self) -> bool:
         """Whether `for step in range(n)` is calling next(), and expects a batch every time."""

@@ -6,10 +6,12 @@ turn out differently, then to its last, and ends. The program goes on from there
 
 import itertools
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import nullcontext
 from typing import Any
 
-from trainprobe.data.activity import Loop, Reading
+from trainprobe.data.activity import Loop, Reading, Visit
 from trainprobe.watch import current
 from trainprobe.watch.batches import shapes
 from trainprobe.watch.pace import Pass
@@ -47,15 +49,20 @@ def _iterate(watcher: Any, iterable: Any, conditions: Sequence[Condition]) -> It
                 pacer.progressed()
             if _can_cut(source) and watcher.between_steps() and pacer.should_cut(this):
                 break
-        yield from _visit(pacer, this, _later_items(this, source, first, item, conditions))
+        with watcher.device.clock.paused() if this.loop.laps or this.feeder else nullcontext():
+            later = _later_items(this, source, first, item, conditions)
+        yield from _visit(watcher, this, later)
     finally:
         pacer.end(this)
 
 
-def _visit(pacer: Any, this: Pass, items: Iterable[Any]) -> Iterator[Any]:
-    for item in items:
+def _visit(watcher: Any, this: Pass, items: Iterable[tuple[Any, float]]) -> Iterator[Any]:
+    pacer = watcher.pacer
+    for item, share in items:
         this.in_body = True
+        begin = watcher.gauge.moment()
         yield item
+        (this.feeder or this).loop.visits.append(Visit(begin, watcher.gauge.moment(), share))
         pacer.lap(this)
         pacer.progressed()
 
@@ -100,8 +107,8 @@ def _counter(item: Any) -> int | None:
 
 def _later_items(
     this: Pass, source: Any, first: int | None, last: Any, conditions: Sequence[Condition]
-) -> list[Any]:
-    """The iterations still worth running, after the loop or its loader was cut."""
+) -> list[tuple[Any, float]]:
+    """The iterations still worth running after a cut, and how much of the loop each stands for."""
     loop = (this.feeder or this).loop
     now = _counter(last)
     if not loop.cut or first is None or now is None or now == first:
@@ -115,7 +122,27 @@ def _later_items(
     chosen = sorted(visits, key=whole.index)[:_VISITS]
     if rest and loop.length and not this.feeder and rest[-1] not in chosen:
         chosen.append(rest[-1])
-    return [(value, *last[1:]) if type(last) is tuple else value for value in chosen]
+    items = [(value, *last[1:]) if type(last) is tuple else value for value in chosen]
+    return list(zip(items, _shares(conditions, chosen, seen, whole), strict=True))
+
+
+def _shares(
+    tests: Sequence[Condition], chosen: list[int], seen: range, whole: range
+) -> list[float]:
+    """For each chosen value, the share of iterations that answer the tests as only it has."""
+    tests = [test for test in tests if _turning_points(test, seen, whole)]
+
+    def answers(value: int) -> tuple[bool, ...]:
+        return tuple(bool(test(value)) for test in tests)
+
+    counted = whole[: _SEARCH if tests else 1]
+    try:
+        counts = Counter(map(answers, counted))
+        for value in seen:
+            del counts[answers(value)]
+        return [counts.pop(answers(value), 0) / len(counted) for value in chosen]
+    except Exception:
+        return [0.0] * len(chosen)
 
 
 def _turning_points(test: Condition, seen: range, rest: range) -> list[int]:

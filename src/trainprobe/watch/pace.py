@@ -64,6 +64,8 @@ class Pass:
 class Pacer:
     def __init__(self, activity: Activity, gauge: Gauge, shorten: bool, capacity: int) -> None:
         self.shorten = shorten
+        # Real ranks hang unless all cut at one iteration, so they go by counts, not by readings.
+        self.lockstep = False
         self.timing = Timing(0)
         self.calls = 0
         self.open: list[Pass] = []
@@ -138,6 +140,7 @@ class Pacer:
         done = self._activity
         steps, wanted = done.steps, self.timing.step_seconds
         enough = len(steps) >= _TIMED_LAPS[0] and steps[-1].clock - steps[1].clock >= wanted
+        enough = len(steps) >= _PATIENCE if self.lockstep else enough
         if self.timing.steps_only and enough and (done.updates or not done.optimizers):
             self.stop("its steps had been timed")
         if self._unpaced is None:
@@ -160,6 +163,8 @@ class Pacer:
     def _is_being_timed(self, current: Pass) -> bool:
         """In a timed run, the first pass of each innermost loop goes on for a while."""
         loop, wanted = current.loop, self.timing.step_seconds
+        if self.lockstep:
+            return False
         if not wanted or current.holds_epochs or len(loop.laps) >= _TIMED_LAPS[1]:
             return False
         is_first = self._timed.setdefault((loop.site, loop.source), current) is current
@@ -177,6 +182,8 @@ class Pacer:
         self._activity.loops.append(current.loop)
 
     def _within(self, current: Pass, allowance: Allowance, iterations: int) -> bool:
+        if self.lockstep:  # ranks may not call the same modules, either
+            return iterations <= allowance.iterations // 4
         laps = current.loop.laps
         calls = self.work().since(current.start).calls / len(laps)
         seconds = (laps[-1].seconds - laps[0].seconds) / max(len(laps) - 1, 1)
@@ -190,6 +197,8 @@ class Pacer:
         steps = loop.step_laps()
         if len(steps) < (2 if current.holds_epochs else _LAPS):
             return False
+        if self.lockstep:
+            return len(steps) >= (2 if current.holds_epochs else _PATIENCE)
         if self._grows_on(loop, steps):
             return False
         if len(steps) >= (_LAPS if current.holds_epochs else _PATIENCE):

@@ -26,11 +26,12 @@ class Phases:
         """End the current span, and go on in the same phase."""
         self._device.synchronize()
         seconds = time.perf_counter() - self._began
-        reading, census = self._gauge.read(self), self._device.census()
-        self._activity.spans.append(
-            Span(self.current, self._update, reading, seconds, self._site, census)
-        )
-        self._begin()
+        with self._device.clock.paused():
+            reading, census = self._gauge.read(self), self._device.census()
+            self._activity.spans.append(
+                Span(self.current, self._update, reading, seconds, self._site, census)
+            )
+            self._begin()
 
     def _begin(self) -> None:
         self._update = self._activity.updates

@@ -11,11 +11,12 @@ from torch import nn
 
 from trainprobe.data.activity import Activity, Failure, Loop, Phase, Reading
 from trainprobe.devices.base import Device
-from trainprobe.watch.batches import first_tensor
+from trainprobe.watch.batches import first_tensor, tensor_bytes
 from trainprobe.watch.gauge import Gauge
 from trainprobe.watch.pace import UPDATES, Pacer, Pass
 from trainprobe.watch.phases import Phases
 from trainprobe.watch.places import Places
+from trainprobe.watch.sharding import tensor_parallel_size
 from trainprobe.watch.stock import Stock
 
 _FRUITLESS_FAILURES = 64
@@ -67,6 +68,8 @@ class Watcher:
         self.places.learn(model)
         if self.stock.add_model(model):
             self.stock.tag_model(model)
+            sharing = tensor_parallel_size(model)
+            self.activity.tensor_parallel = max(self.activity.tensor_parallel, sharing)
             self.activity.parameters = max(self.activity.parameters, self.stock.count())
             self.pacer.progressed()
         self._note_input(inputs)
@@ -111,7 +114,8 @@ class Watcher:
             self._has_gradients = True
         finally:
             self._in_backward -= 1
-            self.stock.tag_gradients()
+            with self.device.clock.paused():
+                self.stock.tag_gradients()
             self.phases.split()
             # Clipping and unscaling belong to the update. With accumulation, none follows.
             self.phases.current = "optimizer" if self._stepping else "inputs"
@@ -141,7 +145,8 @@ class Watcher:
         if self._in_backward:
             self.activity.updates = max(self.activity.updates, self.stock.optimizers[optimizer])
         elif not self._stepping:
-            self.stock.tag_state()
+            with self.device.clock.paused():
+                self.stock.tag_state()
             if self._has_gradients and not skipped:
                 self._updated()
             self.phases.enter("inputs")
@@ -164,6 +169,7 @@ class Watcher:
             yield
         finally:
             self.phases.enter(before if before in ("forward", "backward") else "inputs")
+            self.activity.spans[-1].saved_bytes = tensor_bytes(what)
 
     def failed(self, tried: int) -> None:
         """The device refused an allocation. The program may yet recover."""
@@ -221,8 +227,13 @@ class Watcher:
     def _updated(self) -> None:
         self._has_gradients = False
         self.activity.updates += 1
-        self.say(f"update {self.activity.updates}")
+        if self.activity.updates == 1:  # what came before was evaluation
+            self.activity.steps.clear()
+        with self.device.clock.paused():
+            self.say(f"update {self.activity.updates}")
         self._stepped()
 
     def _stepped(self) -> None:
-        self.pacer.stepped(lambda: Loop("steps", self.places.site(), None, Reading()))
+        with self.device.clock.paused():
+            self.activity.steps.append(self.gauge.moment())
+            self.pacer.stepped(lambda: Loop("steps", self.places.site(), None, Reading()))

@@ -2,19 +2,22 @@
 
 import platform
 import sys
+from dataclasses import replace
 
 import torch
 
 from trainprobe.data.record import Record
 from trainprobe.data.trial import Timing, Trial
 from trainprobe.devices.select import open_device
+from trainprobe.launch.ranks import spawn_in_place
 from trainprobe.launch.run import Outcome, launch_assumptions, run_target
-from trainprobe.watch import current, feed, hooks, loaders
+from trainprobe.watch import current, feed, frameworks, hooks, loaders
 from trainprobe.watch.rewrite import pace_loops
 from trainprobe.watch.watcher import Watcher
 from trainprobe.worker import weights
 from trainprobe.worker.channel import Channel
 
+_KEPT_UPDATES = 64
 _LIBRARIES = ("torchvision", "transformers", "timm", "peft", "accelerate", "lightning")
 
 
@@ -32,6 +35,11 @@ def start_watching(trial: Trial, channel: Channel) -> Watcher:
     watcher = Watcher(device, trial.shorten, capacity, channel.progress)
     watcher.pacer.timing, watcher.activity.cores = timing, feed.cores()
 
+    if trial.world is not None and trial.device is not None:
+        _watch_real_rank(trial, watcher, channel)
+    if trial.world is not None or trial.gpu is not None:
+        spawn_in_place(trial.world)
+
     def stop(reason: str) -> None:
         watcher.activity.stopped_at = watcher.places.site()
         channel.finish(conclude(trial, watcher, Record("stopped", reason), None))
@@ -40,9 +48,22 @@ def start_watching(trial: Trial, channel: Channel) -> Watcher:
     current.set_watcher(watcher)
     hooks.install(watcher)
     loaders.install()
+    frameworks.install()
     if not trial.weights:
         weights.skip_pretrained(channel.scratch)
     return watcher
+
+
+def _watch_real_rank(trial: Trial, watcher: Watcher, channel: Channel) -> None:
+    """Another rank may end this one at any moment, so it leaves its figures as it goes."""
+
+    def say(text: str) -> None:
+        channel.progress(text)
+        if watcher.activity.updates <= _KEPT_UPDATES:
+            activity = replace(watcher.activity, warnings=list(watcher.activity.warnings))
+            channel.partial(Record(findings=activity, assumptions=watcher.device.describe(activity)))
+
+    watcher.pacer.lockstep, watcher.say = True, say
 
 
 def conclude(trial: Trial, watcher: Watcher, record: Record, error: BaseException | None) -> Record:
