@@ -90,6 +90,17 @@ class CachingAllocator(SegmentCache):
                 if entered:
                     self._complete(stream)
 
+    def pending(self) -> list[tuple[Block, set[int] | None]]:
+        """The frees that are waiting now, to be given to `complete` later."""
+        return [(block, block.users) for block in self._pending]
+
+    def complete(self, frees: list[tuple[Block, set[int] | None]]) -> None:
+        """Let these frees happen. A block that has been used again since has other users."""
+        for block, users in frees:
+            if users and block.users is users:
+                block.users = {-1}  # a stream that no other block waits for
+        self.complete_events(-1)
+
     def empty_cache(self) -> None:
         """Give every wholly free segment and page back to the device."""
         with self._exclusive() as entered:
@@ -276,7 +287,10 @@ class CachingAllocator(SegmentCache):
 
     def _complete(self, stream: int | None) -> None:
         for block in self._pending:
-            block.users = None if stream is None else (block.users or set()) - {stream}
+            if stream is None or block.users == {stream}:
+                block.users = None
+            elif block.users:
+                block.users.discard(stream)
             if not block.users:
                 self._recycle(block)
         self._pending = [block for block in self._pending if block.state != FREE]

@@ -22,12 +22,16 @@ def command(
     epochs: Annotated[
         float | None, Option(metavar="N", help="Project memory that keeps growing over N epochs.")
     ] = None,
+    nproc: options.Nproc = None,
+    nodes: options.Nodes = "1",
+    ranks: options.Ranks = None,
+    network: options.Network = None,
     timeout: options.Timeout = "10m",
     json: options.Json = None,
     show_output: options.ShowOutput = False,
 ) -> None:
     """Say whether a training run fits in a GPU's memory."""
-    where = Where(gpu, device, memory, values, not no_weights, timeout)
+    where = Where(gpu, device, memory, values, not no_weights, timeout, nproc, nodes, ranks, network)
     trials = where.trials(make_target(target or [], settings=settings or ()))
     delivery = Delivery(json, show_output)
     with delivery.runner() as runner:

@@ -31,6 +31,16 @@ Values = Annotated[
 NoWeights = Annotated[
     bool, Option("--no-weights", help="Do not download or read pretrained weights.")
 ]
+Nproc = Annotated[
+    str | None, Option(metavar="N[,N]", help="Run as torchrun would, with N ranks on a machine.")
+]
+Nodes = Annotated[str, Option(metavar="N", help="The number of machines, with --nproc.")]
+Ranks = Annotated[
+    str | None, Option(metavar="N[,N]|all", help="Simulate these ranks as well as rank 0.")
+]
+Network = Annotated[
+    str | None, Option(metavar="RATE", help="Each machine's link to the others, as 400Gbps.")
+]
 Timeout = Annotated[str, Option(metavar="TIME", help="Give up on one run after this long.")]
 Json = Annotated[
     str | None, Option("--json", metavar="FILE", help="Write the result as JSON; - for stdout.")

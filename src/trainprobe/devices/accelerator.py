@@ -13,11 +13,12 @@ _LARGEST_CONTEXT = 700 << 20
 
 
 class Accelerator(Device):
-    def __init__(self, kind: str, memory: int | None) -> None:
+    def __init__(self, kind: str, memory: int | None, index: int = 0) -> None:
         super().__init__()
         self.kind = kind
         self._api: Any = getattr(torch, kind)
         self._memory = memory
+        self._index = index  # each rank reads its own GPU
         self._others: int | None = None
         self._failures = 0
         self._peaks = (0, 0)
@@ -27,7 +28,7 @@ class Accelerator(Device):
 
     def synchronize(self) -> None:
         if self._api.is_initialized():
-            self._api.synchronize()
+            self._api.synchronize(self._index)
 
     def read(self) -> Reading:
         if not self._api.is_initialized():  # the program may still configure the allocator
@@ -35,7 +36,7 @@ class Accelerator(Device):
         stats = self._fold()
         peaks, self._peaks = self._peaks, (0, 0)
         allocated, reserved = (stats[f"{k}_bytes.all.current"] for k in ("allocated", "reserved"))
-        free, total = self._api.mem_get_info()
+        free, total = self._api.mem_get_info(self._index)
         outside = total - free - reserved
         if self._others is None:
             self._others = max(outside - _LARGEST_CONTEXT, 0)
@@ -48,7 +49,7 @@ class Accelerator(Device):
         return Reading(allocated, reserved, *peaks, max(outside - self._others, 0), held, blocks)
 
     def describe(self, activity: Activity) -> list[str]:
-        properties = self._api.get_device_properties(0)
+        properties = self._api.get_device_properties(self._index)
         activity.device, activity.others = properties.name, self._others or 0
         usable = properties.total_memory - activity.others
         activity.capacity = min(usable, self._memory or usable)
@@ -62,14 +63,15 @@ class Accelerator(Device):
 
     def _fold(self, device: Any = None) -> dict[str, int]:
         self._api.init()
-        stats = self._api.memory_stats()
+        stats = self._api.memory_stats(self._index)
         self._peaks = (
             max(self._peaks[0], stats["allocated_bytes.all.peak"]),
             max(self._peaks[1], stats["reserved_bytes.all.peak"]),
         )
-        self._reset()
+        self._reset(self._index)
         return stats
 
     def _limit(self, context: int, total: int) -> None:
         if self._memory and self._memory < total:
-            self._api.set_per_process_memory_fraction(max(self._memory - context, 0) / total)
+            share = max(self._memory - context, 0) / total
+            self._api.set_per_process_memory_fraction(share, self._index)

@@ -27,7 +27,7 @@ def open_device(trial: Trial, track: bool = True) -> Device:
         from trainprobe.devices.simulated import Simulated
 
         prepare(trial)
-        return Simulated()
+        return Simulated(trial.world)
     kind = trial.device.partition(":")[0]
     if kind == "cpu":
         torch.backends.mps.is_available = torch.mps.is_available = lambda: False  # type: ignore[assignment]
@@ -37,6 +37,6 @@ def open_device(trial: Trial, track: bool = True) -> Device:
             f"torch finds no {trial.device} device on this machine. "
             "Simulate a GPU with --gpu, or measure with --device cpu."
         )
-    return (
-        Mps(trial.memory_bytes, track) if kind == "mps" else Accelerator(kind, trial.memory_bytes)
-    )
+    if kind == "mps":
+        return Mps(trial.memory_bytes, track)
+    return Accelerator(kind, trial.memory_bytes, trial.world.local_rank if trial.world else 0)

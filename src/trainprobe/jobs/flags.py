@@ -66,6 +66,7 @@ class Flags:
     task: str | None = None
     labels: int | None = None
     attention: str | None = None
+    parallel: str | None = None
 
 
 def library_of(name: str) -> str | None:
@@ -133,6 +134,7 @@ def _parser(name: str) -> tuple[_Parser, list[str]]:
         add("--lr", type=_rate),
         add("--seed", type=_seed),
         add("--task", choices=HF_TASKS),
+        add("--parallel", choices=("ddp", "fsdp")),
         add("--attention", choices=("eager", "sdpa")),
         *(add(flag, action="store_true") for flag in switches),
     ]

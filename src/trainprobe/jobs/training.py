@@ -16,6 +16,7 @@ from trainprobe.jobs.batches import move
 from trainprobe.jobs.checkpointing import enable_checkpointing
 from trainprobe.jobs.flags import Flags
 from trainprobe.jobs.losses import default_loss, predict, total
+from trainprobe.jobs.parallel import accumulating, distribute
 
 AUTOCAST_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 WEIGHT_DTYPES = {"fp16-true": torch.float16, "bf16-true": torch.bfloat16}
@@ -55,8 +56,10 @@ def build_state(job: Job, flags: Flags, device: str) -> State:
     """Seed, set the backend flags, and build the model and optimizer on `device`."""
     _set_globals(flags)
     model = _build_model(job, flags)
-    # Replicating or sharding belongs here: after the move, before the optimizer sees parameters.
-    model.to(device)
+    if flags.parallel:
+        model = distribute(model, flags, _kind(device), AUTOCAST_DTYPES.get(flags.precision))
+    else:
+        model.to(device)
     optimizer = None if flags.inference else _build_optimizer(job, flags, model)
     scaled = flags.precision == "fp16" and not flags.inference
     scaler = torch.amp.GradScaler(_kind(device), enabled=scaled)
@@ -103,7 +106,8 @@ def train_step(state: State, batch: Any = None) -> torch.Tensor:
         inputs = make_batch(state) if batch is None else batch
         if index == 0:
             optimizer.zero_grad(set_to_none=True)
-        loss = compute_loss(state, inputs)
+        with accumulating(state.model, is_last=index == count - 1):
+            loss = compute_loss(state, inputs)
         if not loss.requires_grad:
             raise UsageError(
                 "The loss does not depend on a trainable parameter. Look for detach(), no_grad() "

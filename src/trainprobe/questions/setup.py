@@ -15,6 +15,7 @@ from trainprobe.hardware.catalogue import find_gpus
 from trainprobe.hardware.local import local_accelerator
 from trainprobe.job import Job
 from trainprobe.protect import guard
+from trainprobe.questions.worlds import Counts, make_worlds, parallel_target
 from trainprobe.trials.targets import parse_target
 from trainprobe.units import parse_duration, parse_size
 
@@ -51,25 +52,31 @@ class Where:
     values: str = "fast"
     weights: bool = True
     timeout: str | float = 600
+    nproc: Counts = None
+    nodes: int | str = 1
+    ranks: Counts = None
+    network: str | None = None
 
     def trials(self, target: Target) -> list[Trial]:
-        """One for each GPU. Raises UsageError."""
+        """One for each GPU and each --nproc. Raises UsageError."""
         guard.layers()
         if self.gpu is not None and self.device is not None:
             raise UsageError("--gpu simulates and --device measures. Give one of them.")
         if self.values not in ("fast", "real"):
             raise UsageError(f"--values is fast or real, not {self.values!r}.")
         trial = Trial(
-            target,
+            parallel_target(target, self.nproc is not None),
             memory_bytes=self._memory(),
             values="real" if self.values == "real" else "fast",
             weights=self.weights,
             timeout=self._timeout(),
         )
-        if self.gpu is None and (device := self._device()):
-            return [replace(trial, device=device)]
+        device = self._device() if self.gpu is None else None
+        worlds = make_worlds(self.nproc, self.nodes, self.ranks, self.network, device is None)
+        if device:
+            return [replace(trial, device=device, world=world) for world in worlds]
         gpus = find_gpus(COMMON_GPUS if self.gpu is None else self.gpu)
-        return [replace(trial, gpu=gpu) for gpu in gpus]
+        return [replace(trial, gpu=gpu, world=world) for gpu in gpus for world in worlds]
 
     def _device(self) -> str | None:
         if self.device is None:

@@ -6,6 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from trainprobe.data.results import Fit, FitResult
+from trainprobe.reports.ranks import cards, each_rank, scaling
 from trainprobe.reports.text import COLOURS, files_note, notes, plain, size, table
 from trainprobe.units import format_duration
 
@@ -17,16 +18,17 @@ def show_fit(result: FitResult) -> RenderableType:
     fits = result.results
     parts: list[RenderableType] = [headline(fit) for fit in fits]
     detailed = _most_telling(fits)
+    parts += scaling(fits, result.fewest_cards)
     if len(fits) > 1 and detailed.breakdown_bytes:
-        parts.append(plain(f"\nOn {detailed.gpu}:", "bold"))
-    parts += [*_memory(detailed), *speed(fits, detailed), *failure(detailed)]
+        parts.append(plain(f"\nOn {cards(detailed)}:", "bold"))
+    parts += [*each_rank(detailed), *_memory(detailed), *speed(fits, detailed), *failure(detailed)]
     parts.append(notes([*remarks(fits, detailed), *files_note(result)]))
     return Group(*parts)
 
 
 def headline(fit: Fit) -> Text:
     line = plain(fit.verdict.upper(), f"bold {COLOURS[fit.verdict]}")
-    text = f" on {fit.gpu} ({fit.basis})"
+    text = f" on {cards(fit)} ({fit.basis})"
     if fit.verdict in ("fits", "tight"):
         text += f": {size(fit.peak_device_bytes)} of {size(fit.capacity_bytes)}"
         if (fit.headroom_bytes or 0) >= 0:

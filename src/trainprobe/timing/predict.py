@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from trainprobe.data.activity import Operator
 from trainprobe.data.gpu import Gpu
 from trainprobe.data.results import Bound
+from trainprobe.data.world import COLLECTIVE
+from trainprobe.timing.collectives import LAUNCH_SECONDS, collective_seconds
 from trainprobe.timing.costs import Cost, cost, has_rates
-
-COLLECTIVE = "trainprobe::collective"
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,8 @@ class Timeline:
 
     def _cost(self, call: Operator) -> Cost:
         if call.name == COLLECTIVE:
-            # timing/collectives.py gives the seconds on the link. `waits`: later kernels need it.
-            seconds = call.arguments["bytes"] / (self._gpu.link_bytes_per_second or 1e10)
-            return Cost("communication", seconds, 2e-5, waits=call.arguments.get("waits", False))
+            seconds, waits = collective_seconds(call, self._gpu), not call.arguments["overlaps"]
+            return Cost("communication", seconds, LAUNCH_SECONDS, waits=waits)
         return cost(call, self._gpu, self._backend)
 
     def _advance(self, costs: Iterable[Cost]) -> None:

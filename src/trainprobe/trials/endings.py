@@ -24,13 +24,13 @@ class Cause:
 
 
 def timed_out(seconds: float, dump: str) -> Cause:
-    place, stack = _read_dump(dump)
+    place, stack = read_dump(dump)
     detail = f"The program was still running after {seconds:g} s{place}."
     return Cause("timeout", f"{detail} If it needs longer, raise --timeout.", stack)
 
 
 def outgrew_memory(detail: str, dump: str) -> Cause:
-    return Cause("host-memory", detail, _read_dump(dump)[1])
+    return Cause("host-memory", detail, read_dump(dump)[1])
 
 
 def died(status: int, dump: str) -> Cause:
@@ -43,11 +43,11 @@ def died(status: int, dump: str) -> Cause:
         name = signal.Signals(-status).name
     except ValueError:
         name = f"signal {-status}"
-    place, stack = _read_dump(dump)
+    place, stack = read_dump(dump)
     return Cause("killed", f"The program was killed by {name}{place}.{_HINTS.get(name, '')}", stack)
 
 
-def _read_dump(dump: str) -> tuple[str, str]:
+def read_dump(dump: str) -> tuple[str, str]:
     """The user's innermost line in faulthandler's dump, and that thread's stack."""
     # The main thread is listed last. The thread that took the signal matters most.
     threads = dump.split("\n\n")[::-1]

@@ -34,6 +34,16 @@ def worker_environment(device: str | None, inherited: Mapping[str, str]) -> dict
     return environment
 
 
+def visible_gpus(device: str, count: int, inherited: Mapping[str, str]) -> dict[str, str]:
+    """The variables that show `count` GPUs, from `device` on, to that many ranks."""
+    kind, _, index = device.partition(":")
+    if kind != "cuda":
+        return {}
+    variable, first = _HIP if _HIP in inherited else _CUDA, int(index or 0)
+    chosen = ",".join(_select(f"cuda:{first + n}", variable, inherited) for n in range(count))
+    return {_CUDA: chosen, variable: chosen}
+
+
 def _select(device: str, variable: str, inherited: Mapping[str, str]) -> str:
     index = device.partition(":")[2] or "0"
     if not index.isdecimal():

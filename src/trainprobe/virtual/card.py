@@ -9,6 +9,7 @@ import torch
 from trainprobe.allocator.config import cublas_workspace_bytes
 from trainprobe.data.activity import Guess, Operator
 from trainprobe.data.gpu import Gpu
+from trainprobe.data.world import World
 from trainprobe.virtual.backend import DEVICE, Unsupported
 from trainprobe.virtual.ledger import Held, Ledger
 
@@ -28,6 +29,10 @@ class Card:
         self.kind = "cuda"  # the device type that it answers to
         self.count = 1  # devices that the program sees; only the current one is simulated
         self.device = torch.device("cuda", 0)
+        self.world = World()
+        self.has_chosen = True  # False until a rank among several calls set_device
+        self.has_joined = False  # a process group
+        self.broadcasts: dict[str, list[bytes]] = {}
         self.thread = _PerThread()
         self.generator = torch.Generator()
         # With real values, drawing from the CPU's generator gives the losses of a run on the CPU.
@@ -45,6 +50,7 @@ class Card:
         self.warnings: dict[str, None] = {}
         self.refusals: list[str] = []
         self.estimated_bytes = 0
+        self._has_guests = False
         self._blas: dict[tuple[int, int], Held] = {}
 
     def guessed(self, kind: Literal["shape", "branch"], operator: str) -> None:
@@ -73,10 +79,28 @@ class Card:
             return
         if device.type != self.kind or device.index in (None, self.device.index):
             return
+        if device.index == 0:
+            self.strayed("cuda:0 is named")
+            return
         raise self.refuse(
             f"the program puts tensors on {device}, and only {self.device} is simulated; "
             "models that are split or copied over several GPUs in one process cannot be judged"
         )
+
+    def strayed(self, how: str, nbytes: int = 0) -> None:
+        """The node's other ranks use GPU 0. Each makes a context there, and leaves `nbytes`."""
+        if self.count == 1 or os.environ.get("CUDA_VISIBLE_DEVICES", "").isdecimal():
+            return
+        if not self._has_guests or nbytes:
+            site = self.ledger.where()[0]
+            self.warn(
+                f"Every rank uses GPU 0, because {how}{f' at {site}' if site else ''}. Each "
+                f"leaves a context and its tensors there, which can fill that GPU first."
+            )
+        if self.device.index == 0:
+            each = nbytes + (0 if self._has_guests else self.gpu.context_bytes)
+            self.ledger.take_outside(each * (self.count - 1))
+        self._has_guests = True
 
     def use_blas(self) -> None:
         """cuBLAS keeps a workspace for each thread and stream. Backward has its own thread."""

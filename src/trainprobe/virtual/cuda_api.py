@@ -76,9 +76,11 @@ class _Device(contextlib.nullcontext[None]):
     def __init__(self, device: Any) -> None:
         super().__init__()
         self.idx = _index(device)
+        card.has_chosen |= device is not None
 
 
 def _set_device(device: Any) -> None:
+    card.has_chosen = True
     card.check_index(torch.device(card.kind, _index(device)))
 
 

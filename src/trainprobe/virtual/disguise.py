@@ -54,6 +54,8 @@ def translate(device: Any) -> Any:
         device = torch.device(device)
     if isinstance(device, torch.device) and device.type == card.kind:
         card.check_index(device)
+        if device.index is None and not card.has_chosen:
+            card.strayed("torch.cuda.set_device has not been called before the tensor")
         return DEVICE
     return device
 
@@ -72,7 +74,7 @@ def _to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def _cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **rest: Any) -> Any:
-    return _to(tensor, card.device if device is None else device, non_blocking=non_blocking, **rest)
+    return _to(tensor, card.kind if device is None else device, non_blocking=non_blocking, **rest)
 
 
 def _type(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:

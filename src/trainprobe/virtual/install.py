@@ -11,10 +11,12 @@ from trainprobe.virtual import (
     composites,
     cuda_api,
     disguise,
+    distributed,
     engine,
     generators,
     hollow,
     kernels,
+    native,
     recurrent,
     storages,
 )
@@ -38,5 +40,5 @@ def install(gpu: Gpu, memory: int | None = None, capped: bool = True, real: bool
     backend.register(card.kind)
     for part in (kernels, composites, attention, recurrent, autocast, engine):
         part.install()
-    for part in (disguise, storages, hollow, checkpoints, generators, cuda_api):
+    for part in (disguise, storages, hollow, checkpoints, generators, native, cuda_api, distributed):
         part.install()

@@ -89,6 +89,8 @@ def _resize(storage: Any, size: int) -> Any:
         replacement = new_storage(size)
         if size and storage.nbytes():
             move_contents(storage, replacement)
+        elif size:  # what FSDP gathers for a layer
+            replacement.buffer.held[1].role = "weights"
         storage.buffer = replacement.buffer
     return storage
 
@@ -100,9 +102,4 @@ def _tag(storage: Any) -> str | None:
 def _restore(storage: Any, location: str) -> Any:
     if not location.startswith(card.kind):
         return None
-    if location != card.kind and location != str(card.device) and card.count > 1:
-        card.warn(
-            f"A checkpoint is loaded onto {location}, which is another rank's GPU. "
-            "Pass map_location to torch.load."
-        )
     return _upload(storage)

@@ -17,11 +17,15 @@ class Event:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.device = card.device
         self._stream = 0
+        self._operators = len(card.sequence)
+        self._waiting: list[Any] = []
         self._time = time.perf_counter()
 
     def record(self, stream: "Stream | None" = None) -> None:
         self._stream = card.thread.stream if stream is None else stream.stream_id
         self._time = time.perf_counter()
+        self._operators = len(card.sequence)
+        self._waiting = card.ledger.allocator.pending()
 
     def wait(self, stream: "Stream | None" = None) -> None:
         pass
@@ -30,7 +34,10 @@ class Event:
         return True
 
     def synchronize(self) -> None:
-        card.ledger.allocator.complete_events(self._stream)
+        """Blocks freed before the event are safe now. Later ones are if nothing has run since."""
+        card.ledger.allocator.complete(self._waiting)
+        if self._operators == len(card.sequence):
+            card.ledger.allocator.complete_events(self._stream)
 
     def elapsed_time(self, end: "Event") -> float:
         return (end._time - self._time) * 1000

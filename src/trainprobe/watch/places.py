@@ -67,7 +67,10 @@ class Places:
         """Name a model's modules. Those that a larger model has named keep their names."""
         if id(root) in self._names:
             return
-        found = {id(part): name for name, part in root.named_modules(prefix=type(root).__name__)}
+        model = root.module if isinstance(root, nn.parallel.DistributedDataParallel) else root
+        parts = model.named_modules(prefix=type(model).__name__)
+        found = {id(part): name.replace("._fsdp_wrapped_module", "") for name, part in parts}
+        found.setdefault(id(root), type(root).__name__)
         self._names.update(found)
         weakref.finalize(root, self._forget, list(found))
 
