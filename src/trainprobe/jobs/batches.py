@@ -38,7 +38,7 @@ def move(
             return leaf.to(device=device, dtype=dtype or leaf.dtype, **layout(leaf.dim()))
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
-    return _map(place, batch)
+    return map_leaves(place, batch)
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -54,18 +54,20 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
         yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
 
 
-def _map(change: Callable[[Any], Any], value: Any) -> Any:
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """The same nesting, with `change` applied to whatever can move between devices."""
     if isinstance(value, Mapping):
-        entries = {key: _map(change, item) for key, item in value.items()}
+        entries = {key: map_leaves(change, item) for key, item in value.items()}
         # A tokenizer's BatchEncoding keeps its attribute access.
         kind: Any = type(value) if hasattr(value, "to") else dict
         return kind(entries)
     if hasattr(value, "to") or isinstance(value, Noise):  # tensors, packed sequences, graphs
         return change(value)
     if isinstance(value, list | tuple):
-        items = [_map(change, item) for item in value]
+        items = [map_leaves(change, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if field.init]
-        return dataclasses.replace(value, **{n: _map(change, getattr(value, n)) for n in names})
+        changed = {name: map_leaves(change, getattr(value, name)) for name in names}
+        return dataclasses.replace(value, **changed)
     return value

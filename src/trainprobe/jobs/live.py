@@ -64,13 +64,14 @@ class _HostPickler(cloudpickle.Pickler):
             return super().reducer_override(obj)
         if obj.device.type == "cpu" and obj.is_leaf:
             return super().reducer_override(obj)
-        host = _host_copy(obj.detach())
+        host = host_copy(obj.detach())
         if isinstance(obj, nn.Parameter):
             return nn.Parameter, (host, obj.requires_grad)
         return torch.Tensor.detach, (host,)
 
 
-def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
+def host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor on the CPU, at no cost to the memory of its own device."""
     if tensor.layout != torch.strided or tensor.is_contiguous() or not tensor.numel():
         return tensor.cpu()
     # Copying a strided view would first pack it on its device. Copy the span that it covers.
