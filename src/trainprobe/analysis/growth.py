@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
-from trainprobe.data.activity import Activity, Lap, Loop
+from trainprobe.data.activity import Activity, Allocation, Lap, Loop
 from trainprobe.data.results import Growth
 
 _EVIDENCE = 3  # consecutive rises
@@ -22,12 +22,13 @@ def project(activity: Activity, room: int, epochs: float | None = None) -> list[
     """`room` is what may be allocated. One projection for each loop that was cut short."""
     found: dict[object, Projection] = {}
     for loop in activity.loops:
-        if (rate := _rate(loop)) and (projection := _project(activity, loop, rate, room, epochs)):
+        rate = _rate(activity, loop)
+        if rate and (projection := _project(activity, loop, rate, room, epochs)):
             found.setdefault((loop.site, loop.source), projection)
     return _without_repeats(list(found.values()))
 
 
-def _rate(loop: Loop) -> float:
+def _rate(activity: Activity, loop: Loop) -> float:
     """Bytes gained in each iteration, or 0."""
     steps = loop.step_laps()[-2 * _EVIDENCE - 1 :]
     steps = steps[1:] if steps and steps[0] is loop.laps[0] else steps  # the first sets things up
@@ -35,17 +36,45 @@ def _rate(loop: Loop) -> float:
     rises = [b.held - a.held for a, b in pairs]
     if len(rises) < _EVIDENCE:
         return 0
-    # When batch sizes vary, so does what is in use. Then it takes ever more blocks to be a leak.
-    more_blocks = all(b.blocks > a.blocks for a, b in pairs[-_EVIDENCE:])
-    if not (more_blocks or (min(rises) > 0 and not loop.varies) or _rises_throughout(loop)):
-        return 0
     laps = [index for index, lap in enumerate(loop.laps) if lap is steps[0] or lap is steps[-1]]
-    return max(statistics.fmean(rises) * len(rises) / (laps[-1] - laps[0]), 0)
+    per_step = (laps[-1] - laps[0]) / len(rises)
+    # When batch sizes vary, so does what is in use. Then it takes ever more blocks to be a leak,
+    # or results that are concatenated as they come.
+    more_blocks = all(b.blocks > a.blocks for a, b in pairs[-_EVIDENCE:])
+    if (
+        more_blocks
+        and loop.varies
+        and (kept := _survivors(activity, steps[0], steps[-3], steps[-1]))
+    ):
+        return sum(a.size for a in kept) / (len(rises) - 2) / per_step
+    steady = min(rises) > 0 and (not loop.varies or (not loop.trains and len(rises) > _EVIDENCE))
+    return max(statistics.fmean(rises) / per_step, 0) if more_blocks or steady else 0
 
 
-def _rises_throughout(loop: Loop) -> bool:
-    held = [lap.reading.held for lap in loop.step_laps()]
-    return len(held) > 3 * _EVIDENCE and all(a < b for a, b in pairwise(held))
+def _survivors(activity: Activity, begin: Lap, end: Lap, until: Lap) -> list[Allocation]:
+    """What was allocated between two laps and was still alive at a later one."""
+    since, before, last = begin.reading.tick, end.reading.tick, until.reading.tick
+    born = (a for a in activity.allocations if since < a.born <= before and not a.role)
+    return [a for a in born if a.died is None or a.died > last]
+
+
+def _kept(activity: Activity, steps: list[Lap]) -> list[Allocation]:
+    """What one iteration left for two more, or else for the next."""
+    lasting = _survivors(activity, steps[-4], steps[-3], steps[-1])
+    return lasting or _survivors(activity, steps[-2], steps[-1], steps[-1])
+
+
+def _highest_while_alive(activity: Activity, kept: list[Allocation]) -> int:
+    """Validation outputs often stay until the next validation, under a whole epoch of training."""
+    if not kept:
+        return 0
+    largest = max(kept, key=lambda allocation: allocation.size)
+    peaks = [
+        later.end.peak_allocated
+        for earlier, later in pairwise(activity.spans)
+        if largest.born <= earlier.end.tick and later.end.tick <= (largest.died or math.inf)
+    ]
+    return max(peaks, default=0)
 
 
 def _project(
@@ -61,7 +90,9 @@ def _project(
     if (total is None and not loop.cut) or (total is not None and total <= run):
         return None  # it ran in full, so the peak already has it
     base = max(lap.reading.peak_allocated for other in same for lap in other.laps)
-    slope = rate * _peak_factor(loop, rate)
+    kept = _kept(activity, loop.step_laps())
+    base = max(base, _highest_while_alive(activity, kept))
+    slope = rate * _peak_factor(loop)
     if outlives:  # every later phase stands on top of it
         base = max(base, *(span.end.peak_allocated for span in activity.spans))
     growth = Growth(
@@ -70,19 +101,16 @@ def _project(
         total,
         run + max(int((room - base) / slope), 0),
         outlives,
-        _line(activity, loop.step_laps()),
+        _line(kept),
         str(loop.site) if loop.site else None,
     )
     return Projection(growth, base + round(slope * ((total or run) - run)))
 
 
-def _peak_factor(loop: Loop, rate: float) -> float:
+def _peak_factor(loop: Loop) -> float:
     """2 where results are concatenated as they come: old and new then exist together."""
-    steps = loop.step_laps()[-_EVIDENCE - 1 :]
-    first, last = steps[0].reading, steps[-1].reading
-    replaced = last.blocks == first.blocks
-    steep = last.peak_allocated - first.peak_allocated > 1.5 * rate * (len(steps) - 1)
-    return 2 if (replaced and not loop.trains) or (steep and not loop.varies and replaced) else 1
+    steps = loop.step_laps()
+    return 2 if steps[-1].reading.blocks <= steps[-_EVIDENCE - 1].reading.blocks else 1
 
 
 def _same_loop(activity: Activity, loop: Loop) -> list[Loop]:
@@ -108,17 +136,11 @@ def _passes(activity: Activity, loop: Loop, epochs: float | None) -> float:
     return len(_same_loop(activity, loop))
 
 
-def _line(activity: Activity, steps: list[Lap]) -> str | None:
-    """The line that made what was alive two iterations later, or else the largest survivor."""
-    begin, end, last = (steps[i].reading.tick for i in (-4, -3, -1))
-    for since, until in ((begin, end), (steps[-2].reading.tick, last)):
-        sizes: Counter[str] = Counter()
-        for a in activity.allocations:
-            if since < a.born <= until and (a.died is None or a.died > last) and not a.role:
-                sizes[str(a.site or "")] += a.size
-        if sizes:
-            return sizes.most_common(1)[0][0] or None
-    return None
+def _line(kept: list[Allocation]) -> str | None:
+    sizes: Counter[str] = Counter()
+    for allocation in kept:
+        sizes[str(allocation.site or "")] += allocation.size
+    return (sizes.most_common(1)[0][0] or None) if sizes else None
 
 
 def _without_repeats(projections: list[Projection]) -> list[Projection]:

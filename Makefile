@@ -1,0 +1,47 @@
+PYTHON ?= python3
+TORCH ?= torch==2.14.1 torchvision==0.29.1
+# Point pip at PyTorch's CPU wheels to get the kind of build that people without a GPU have.
+CPU_TORCH ?= torch==2.13.0
+OUT ?= recordings
+SOURCE = PYTHONPATH=$(CURDIR)/src $(PYTHON)
+
+.PHONY: demo test test-cpu-build test-gpu lint
+
+demo: .venv/.core
+	.venv/bin/trainprobe fit --gpu t4 examples/resnet50.py --batch-size 32
+
+# The virtual GPU patches torch for good, so its tests run in a process of their own.
+test: .venv/.dev
+	.venv/bin/pytest -q tests/virtual
+	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2 --dist loadfile
+
+test-cpu-build: .venv-cpu/.ready
+	.venv-cpu/bin/python -c "import torch; print('torch', torch.__version__)"
+	.venv-cpu/bin/pytest -q tests/virtual
+
+# On a machine with a GPU, in the environment that is already there.
+test-gpu:
+	$(PYTHON) benchmarks/real_gpu.py $(OUT)
+	$(SOURCE) -c "import trainprobe; trainprobe.calibrate('$(OUT)/card.toml')"
+	$(SOURCE) -m pytest -q -s tests/gpu
+
+lint: .venv/.dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+.venv/.core: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install -q $(TORCH)
+	.venv/bin/pip install -q -e .
+	touch $@
+
+.venv/.dev: .venv/.core requirements-dev.txt
+	.venv/bin/pip install -q $(TORCH) -e ".[onnx]" -r requirements-dev.txt
+	touch $@
+
+.venv-cpu/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-cpu
+	.venv-cpu/bin/pip install -q $(CPU_TORCH) numpy pytest
+	.venv-cpu/bin/pip install -q -e .
+	touch $@
