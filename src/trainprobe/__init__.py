@@ -10,13 +10,15 @@ from trainprobe.version import __version__
 if TYPE_CHECKING:
     from trainprobe.hardware.catalogue import all_gpus as gpus
     from trainprobe.questions.batch import batch
+    from trainprobe.questions.bench import bench
     from trainprobe.questions.fit import fit
 
-__all__ = ["Job", "UsageError", "__version__", "batch", "fit", "gpus"]
+__all__ = ["Job", "UsageError", "__version__", "batch", "bench", "fit", "gpus"]
 
 # Workers and their children import this package too, and need none of these.
 _LAZY = {
     "batch": "trainprobe.questions.batch:batch",
+    "bench": "trainprobe.questions.bench:bench",
     "fit": "trainprobe.questions.fit:fit",
     "gpus": "trainprobe.hardware.catalogue:all_gpus",
 }

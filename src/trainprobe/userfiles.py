@@ -1,6 +1,7 @@
 """The one reader for files that users write, however their editor saved them."""
 
 import codecs
+import json
 import os
 import re
 import sys
@@ -45,6 +46,25 @@ def read_toml(path: str | os.PathLike[str], table: Sequence[str] = ()) -> dict[s
     if len(found) > 1:
         raise UsageError(f"{path} has [{'.'.join(table)}] in two spellings. Merge them.")
     return _normalise(found[0], path) if found else {}
+
+
+def read_json(path: str | os.PathLike[str]) -> Any:
+    """The contents of a JSON file, with keys in lower case and `_` for `-`."""
+
+    def pairs(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        table: dict[str, Any] = {}
+        for key, value in items:
+            if table.setdefault(key, value) is not value:
+                raise UsageError(f"{path} gives {key!r} twice in one object. Remove one.")
+        return _plain_keys(table, path)
+
+    text = _read_text(path).replace("\N{NO-BREAK SPACE}", " ")
+    try:
+        return json.loads(text, object_pairs_hook=pairs)
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply to be read.") from None
 
 
 def _parse(text: str) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""The worker's side of `bench`: what is timed, how a mode is switched on, and the measuring."""
