@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.virtual import host, values
+from trainprobe.virtual import host, native, values, workspace
 from trainprobe.virtual.backend import Op
 from trainprobe.virtual.card import card
 from trainprobe.virtual.ledger import Held
@@ -32,10 +32,11 @@ from trainprobe.virtual.tensors import (
 )
 
 _VALUE_TAGS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
-_SMALLEST_WORKSPACE = 1 << 20
 
 
 def execute(op: Op, *args: Any, **kwargs: Any) -> Any:
+    if native.imported:
+        native.check_callers()
     known = operation(op)
     for position in known.numbers:
         if position < len(args) and isinstance(args[position], int | float | complex):
@@ -93,25 +94,20 @@ def _allocate_with_scratch(plan: Plan, scratch: Scratch) -> list[torch.Tensor]:
     held: list[Held] = []
     try:
         held.extend(ledger.take(size, stream) for size in scratch.copies if size)
-        outputs = [new_tensor(layout) for layout in plan.outputs]
+        outputs = []
+        for position, layout in enumerate(plan.outputs):
+            outputs.append(new_tensor(layout))
+            if position < len(scratch.elastic):
+                workspace.borrow(scratch.elastic[position])
+        held.extend(ledger.take(size, stream, "workspace") for size in scratch.workspaces if size)
         if scratch.blas:
             card.use_blas()
-        held.extend(ledger.take(size, stream, "workspace") for size in scratch.workspaces if size)
-        for size in scratch.elastic:
-            _borrow(size)
+        if scratch.reduction and (size := scratch.reduction.buffer(card.gpu)):
+            held.append(ledger.take(size, stream, "workspace"))
         return outputs
     finally:
         for block in held:
             ledger.give_back(block)
-
-
-def _borrow(size: int) -> None:
-    """cuDNN tries plans with ever smaller workspaces until one can be allocated."""
-    while size:
-        if held := card.ledger.take_if_free(size, card.thread.stream):
-            card.ledger.give_back(held)
-            return
-        size = size // 2 if size > _SMALLEST_WORKSPACE else 0
 
 
 def _assemble(plan: Plan, tensors: list[torch.Tensor], outputs: list[torch.Tensor]) -> Any:

@@ -5,6 +5,7 @@ import traceback
 
 import torch
 
+from trainprobe.virtual import native
 from trainprobe.virtual.card import card
 from trainprobe.virtual.install import BUILD_ARCHITECTURES
 from trainprobe.virtual.kinds import MATRIX_PRODUCTS
@@ -24,7 +25,7 @@ def obstacle(error: BaseException | None) -> str:
         return ""
     text = str(error)
     if extension := _extension(error):
-        return f"it uses {extension}, whose native CUDA code needs a real GPU"
+        return native.reason(extension)
     if match := re.search(
         r"Could not run '(\S+)' with arguments from the '(\w*)PrivateUse1'", text
     ):
@@ -35,12 +36,15 @@ def obstacle(error: BaseException | None) -> str:
 
 
 def _extension(error: BaseException) -> str:
-    """The native package that the error passed through, or that it says is missing."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames}
-    if isinstance(error, ImportError):
-        packages |= set(re.findall(r"\w+", str(error).lower().replace("-", "_")))
-        packages |= {"flash_attn"} if "FlashAttention" in str(error) else set()
+    """The native package that the error or its cause passed through, or says is missing."""
+    packages: set[str] = set()
+    for link in filter(None, (error, error.__cause__)):
+        frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
+        packages |= {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames}
+        if isinstance(link, ImportError):
+            packages |= set(re.findall(r"\w+", str(link).lower().replace("-", "_")))
+        if re.search(r"flash.?att(n|ention)", str(link), re.IGNORECASE):
+            packages.add("flash_attn")
     return next((name for name in _NATIVE_EXTENSIONS if name in packages), "")
 
 

@@ -14,7 +14,7 @@ from trainprobe.launch.run import Outcome, launch_assumptions, run_target
 from trainprobe.watch import current, feed, frameworks, hooks, loaders
 from trainprobe.watch.rewrite import pace_loops
 from trainprobe.watch.watcher import Watcher
-from trainprobe.worker import weights
+from trainprobe.worker import changes, weights
 from trainprobe.worker.channel import Channel
 
 _KEPT_UPDATES = 64
@@ -48,6 +48,7 @@ def start_watching(trial: Trial, channel: Channel) -> Watcher:
     current.set_watcher(watcher)
     hooks.install(watcher)
     loaders.install()
+    changes.apply(trial.changes, watcher)
     frameworks.install()
     if not trial.weights:
         weights.skip_pretrained(channel.scratch)
@@ -61,7 +62,8 @@ def _watch_real_rank(trial: Trial, watcher: Watcher, channel: Channel) -> None:
         channel.progress(text)
         if watcher.activity.updates <= _KEPT_UPDATES:
             activity = replace(watcher.activity, warnings=list(watcher.activity.warnings))
-            channel.partial(Record(findings=activity, assumptions=watcher.device.describe(activity)))
+            assumptions = watcher.device.describe(activity)
+            channel.partial(Record(findings=activity, assumptions=assumptions))
 
     watcher.pacer.lockstep, watcher.say = True, say
 
