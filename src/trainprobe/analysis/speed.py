@@ -3,7 +3,7 @@
 from trainprobe.data.activity import Activity
 from trainprobe.data.gpu import Gpu
 from trainprobe.data.results import Fit, TimeShare
-from trainprobe.timing.costs import has_rates
+from trainprobe.timing.rates import has_rates
 from trainprobe.timing.step import step_time
 
 _LISTED_KINDS = 5

@@ -1,6 +1,16 @@
 """The description of a GPU."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Timing(NamedTuple):
+    """How long one operator took on the card itself. timing/probes.py describes the operators."""
+
+    probe: str
+    precision: str
+    shape: tuple[int, ...]
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,7 @@ class Gpu:
     bf16_tflops: float | None = None
     memory_bytes_per_second: float | None = None
     l2_bytes: int | None = None
+    power_watts: float | None = None  # the board's limit, which can hold it below those peaks
 
     # In one direction. The link to another GPU is NVLink where it is built in, or else PCIe.
     link_bytes_per_second: float | None = None
@@ -29,3 +40,5 @@ class Gpu:
     pcie_bytes_per_second: float | None = None
 
     estimated: tuple[str, ...] = ()  # the fields above that nobody measured or published
+
+    timings: tuple[Timing, ...] = ()  # from `trainprobe calibrate`

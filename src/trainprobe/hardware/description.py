@@ -73,6 +73,7 @@ _KEYS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "bf16_tflops": ("bf16_tflops", _positive),
     "memory_bandwidth": ("memory_bytes_per_second", _rate),
     "l2": ("l2_bytes", parse_size),
+    "power_watts": ("power_watts", _positive),
     "link_bandwidth": ("link_bytes_per_second", _rate),
     "link_latency": ("link_latency_seconds", _latency),
     "pcie_bandwidth": ("pcie_bytes_per_second", _rate),

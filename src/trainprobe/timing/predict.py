@@ -9,7 +9,14 @@ from trainprobe.data.gpu import Gpu
 from trainprobe.data.results import Bound
 from trainprobe.data.world import COLLECTIVE
 from trainprobe.timing.collectives import LAUNCH_SECONDS, collective_seconds
-from trainprobe.timing.costs import Cost, cost, has_rates
+from trainprobe.timing.costs import Cost, Costs
+from trainprobe.timing.probes import measured_scales
+from trainprobe.timing.rates import fitted_constants, has_rates
+
+# Factors of doubt, by judgement, for what the measurements hardly cover.
+_HOST_SPREAD = 1.7  # the speed of the CPU beside the card
+_UNMEASURED_SPREAD = 2.0
+_UNMEASURED = ("recurrent", "sorting", "indexing", "transfer", "communication")
 
 
 @dataclass(frozen=True)
@@ -44,8 +51,16 @@ def predict(
 class Timeline:
     """The moments at which the host, the device and the link between GPUs next fall idle."""
 
-    def __init__(self, operators: Sequence[Operator], gpu: Gpu, backend: Mapping[str, bool]):
-        self._operators, self._gpu, self._backend = operators, gpu, backend
+    def __init__(
+        self,
+        operators: Sequence[Operator],
+        gpu: Gpu,
+        backend: Mapping[str, bool],
+        constants: Mapping[str, float] | None = None,
+    ) -> None:
+        constants = constants or fitted_constants()
+        self._operators, self._gpu, self._spread = operators, gpu, constants["range.device"]
+        self._model = Costs(gpu, backend, constants, measured_scales(gpu))
         self._costs: dict[int, Cost] = {}
         self._host = self._device = self._link = 0.0
 
@@ -68,7 +83,7 @@ class Timeline:
         if call.name == COLLECTIVE:
             seconds, waits = collective_seconds(call, self._gpu), not call.arguments["overlaps"]
             return Cost("communication", seconds, LAUNCH_SECONDS, waits=waits)
-        return cost(call, self._gpu, self._backend)
+        return self._model.of(call)
 
     def _advance(self, costs: Iterable[Cost]) -> None:
         host, device, link = self._host, self._device, self._link
@@ -98,4 +113,14 @@ class Timeline:
         bound: Bound = "compute" if 2 * arithmetic > busy else "memory"
         bound = "launch" if host > busy else bound
         costliest = dict(sorted(kinds.items(), key=lambda item: -item[1]))
-        return Prediction(seconds, seconds / 1.25, seconds * 1.25, bound, flops, costliest, host)
+        low, high = (seconds * self._stretch(kinds, host, power) for power in (-1, 1))
+        return Prediction(seconds, low, high, bound, flops, costliest, host)
+
+    def _stretch(self, kinds: Mapping[str, float], host: float, power: int) -> float:
+        """The change in time if both host and device are at the fast (-1) or slow (1) end."""
+        device = sum(
+            seconds * (_UNMEASURED_SPREAD if kind in _UNMEASURED else self._spread) ** power
+            for kind, seconds in kinds.items()
+        )
+        longest = max(sum(kinds.values()), host)
+        return max(device, host * _HOST_SPREAD**power) / longest if longest else 1.0

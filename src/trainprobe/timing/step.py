@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from trainprobe.data.activity import Activity
 from trainprobe.data.gpu import Gpu
-from trainprobe.timing.costs import has_rates
 from trainprobe.timing.predict import Prediction, Timeline
+from trainprobe.timing.rates import has_rates
 
 
 class Window(NamedTuple):
