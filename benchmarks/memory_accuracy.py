@@ -136,10 +136,8 @@ def print_errors(rows: list[Row]) -> None:
     print()
     for kind, target in TARGETS.items():
         if errors := [abs(row.error) for row in rows if row.kind == kind]:
-            outcome = "met" if mean(errors) <= target else "MISSED"
-            print(
-                f"{kind}: {mean(errors):.1%} over {len(errors)} rows, target {target:.1%}, {outcome}"
-            )
+            outcome = f"target {target:.1%}, {'met' if mean(errors) <= target else 'MISSED'}"
+            print(f"{kind}: {mean(errors):.1%} over {len(errors)} rows, {outcome}")
 
 
 def _rival(name: str, predictions: dict[tuple[str, str], float], rows: list[Row]) -> str:

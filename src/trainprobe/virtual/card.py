@@ -50,6 +50,7 @@ class Card:
         self.warnings: dict[str, None] = {}
         self.refusals: list[str] = []
         self.estimated_bytes = 0
+        self.workspaces: dict[object, int] = {}  # cuDNN's choice for each convolution
         self._has_guests = False
         self._blas: dict[tuple[int, int], Held] = {}
 

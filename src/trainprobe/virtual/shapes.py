@@ -118,6 +118,12 @@ def _row_norm_backward(a: dict[str, Any]) -> Any:
     return _norm_gradients(a, torch.contiguous_format, a["normalized_shape"])
 
 
+def _group_norm(a: dict[str, Any]) -> Any:
+    """Unlike the CPU's, CUDA's result is contiguous whatever the input's layout."""
+    x, groups = a["input"], (a["N"], a["group"])
+    return _like(x, torch.contiguous_format), x.new_empty(groups), x.new_empty(groups)
+
+
 def _softmax(a: dict[str, Any]) -> Any:
     x = a["self"]
     return x.new_empty(x.shape, dtype=torch.float32 if a["half_to_float"] else x.dtype)
@@ -154,6 +160,8 @@ _RULES: dict[str, Rule] = {
     "native_batch_norm_backward": lambda a: _norm_gradients(
         a, suggest_memory_format(a["input"]), a["input"].shape[1]
     ),
+    "native_group_norm": _group_norm,
+    "native_group_norm_backward": lambda a: _norm_gradients(a, torch.contiguous_format, a["C"]),
     "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _row_norm_backward,
     "_fused_rms_norm": lambda a: _layer_norm(a)[:2],
