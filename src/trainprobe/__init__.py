@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from trainprobe.questions.batch import batch
     from trainprobe.questions.bench import bench
     from trainprobe.questions.fit import fit
+    from trainprobe.questions.plan import plan
 
-__all__ = ["Job", "UsageError", "__version__", "batch", "bench", "fit", "gpus"]
+__all__ = ["Job", "UsageError", "__version__", "batch", "bench", "fit", "gpus", "plan"]
 
 # Workers and their children import this package too, and need none of these.
 _LAZY = {
@@ -21,6 +22,7 @@ _LAZY = {
     "bench": "trainprobe.questions.bench:bench",
     "fit": "trainprobe.questions.fit:fit",
     "gpus": "trainprobe.hardware.catalogue:all_gpus",
+    "plan": "trainprobe.questions.plan:plan",
 }
 
 

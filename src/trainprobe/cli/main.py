@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from trainprobe.cli import batch, bench, fit, gpus
+from trainprobe.cli import batch, bench, fit, gpus, plan
 from trainprobe.errors import UsageError
 from trainprobe.version import __version__
 
@@ -16,6 +16,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 _TAKES_TARGET = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 app.command("fit", context_settings=_TAKES_TARGET)(fit.command)
 app.command("batch", context_settings=_TAKES_TARGET)(batch.command)
+app.command("plan", context_settings=_TAKES_TARGET)(plan.command)
 app.command("bench", context_settings=_TAKES_TARGET)(bench.command)
 app.command("gpus")(gpus.command)
 

@@ -41,6 +41,9 @@ Ranks = Annotated[
 Network = Annotated[
     str | None, Option(metavar="RATE", help="Each machine's link to the others, as 400Gbps.")
 ]
+Cpus = Annotated[
+    int | None, Option(metavar="N", help="Scale the data loader's time to a machine with N cores.")
+]
 Timeout = Annotated[str, Option(metavar="TIME", help="Give up on one run after this long.")]
 Json = Annotated[
     str | None, Option("--json", metavar="FILE", help="Write the result as JSON; - for stdout.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from trainprobe.data.results import Fit, FitResult
+from trainprobe.data.results import Fit, FitResult, InputPipeline
 from trainprobe.reports.ranks import cards, each_rank, scaling
 from trainprobe.reports.text import COLOURS, files_note, notes, plain, size, table
 from trainprobe.units import format_duration
@@ -55,9 +55,25 @@ def speed(fits: list[Fit], detailed: Fit) -> Iterator[RenderableType]:
     """The step on each GPU, and what takes the time on one of them."""
     if rows := [_step(fit, fit.step_seconds) for fit in fits if fit.step_seconds]:
         yield table(["Step", "time", "range", "samples/s", "bound by"], rows)
+    if loaders := [_loader(fit, fit.input) for fit in fits if fit.input]:
+        yield table(
+            ["Data loader", "batch", "workers", "cores", "samples/s", "pace set by"], loaders
+        )
     if slowest := detailed.slowest_operators[:3]:
         shares = [(share.name, format_duration(share.seconds)) for share in slowest]
         yield table([f"Slowest on {detailed.gpu}", ""], shares)
+
+
+def _loader(fit: Fit, found: InputPipeline) -> tuple[object, ...]:
+    rate = found.samples_per_second
+    return (
+        f"{fit.gpu} ({found.basis})",
+        format_duration(found.batch_seconds),
+        found.workers,
+        found.cpus,
+        f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}",
+        "the loader" if found.sets_pace else "the step",
+    )
 
 
 def _step(fit: Fit, seconds: float) -> tuple[str, ...]:
