@@ -27,6 +27,7 @@ class Job:
     Args:
         model: `model()` builds the `nn.Module`, on the CPU.
         batch: `batch(n)` makes `n` samples: CPU tensors in any nesting of tuples, lists and dicts.
+            As `batch(n, objects=20)` it also gets `--objects`, the most that one image holds.
         loss: `loss(model, batch)` runs the model and returns the loss, or a dict of losses to add
             up. By default a dict batch gives `model(**batch).loss`, `(x, y)` gives cross entropy
             for integer `y` and mean squared error otherwise, and a lone tensor gives the mean of

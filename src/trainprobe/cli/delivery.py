@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import typer
 from rich.console import Console, RenderableType
+from rich.status import Status
 from rich.text import Text
 
 from trainprobe.data.results import Result
@@ -28,6 +29,7 @@ class Delivery:
         check_writable("--json", self.json)
         # Standard output holds one document, so the terminal's report gives way to it.
         self.console = Console(stderr=self.json == "-", highlight=False, emoji=False)
+        self._status: Status | None = None
 
     @contextmanager
     def runner(self) -> Iterator[Runner]:
@@ -41,10 +43,16 @@ class Delivery:
             errors.status("starting") as status,
             Runner(lambda text: status.update(Text(text))) as runner,
         ):
+            self._status = status
             yield runner
+        self._status = None
 
     def show(self, report: RenderableType) -> None:
+        if self._status is not None:  # the spinner would be left in the middle of the report
+            self._status.stop()
         self.console.print(report)
+        if self._status is not None:
+            self._status.start()
 
     def finish(self, result: Result) -> NoReturn:
         """Write the files that were asked for, and exit with the result's status."""

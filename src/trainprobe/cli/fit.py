@@ -6,9 +6,11 @@ from typer import Option
 
 from trainprobe.cli import options
 from trainprobe.cli.delivery import Delivery
+from trainprobe.questions.advice import advise_all
 from trainprobe.questions.fit import assess_all, fit_result
 from trainprobe.questions.setup import Where, make_target
 from trainprobe.reports.fit import show_fit
+from trainprobe.reports.remedies import show_remedies
 
 
 def command(
@@ -22,6 +24,10 @@ def command(
     epochs: Annotated[
         float | None, Option(metavar="N", help="Project memory that keeps growing over N epochs.")
     ] = None,
+    no_advice: Annotated[
+        bool, Option("--no-advice", help="Do not simulate remedies after oom or tight.")
+    ] = False,
+    cpus: options.Cpus = None,
     nproc: options.Nproc = None,
     nodes: options.Nodes = "1",
     ranks: options.Ranks = None,
@@ -31,10 +37,16 @@ def command(
     show_output: options.ShowOutput = False,
 ) -> None:
     """Say whether a training run fits in a GPU's memory."""
-    where = Where(gpu, device, memory, values, not no_weights, timeout, nproc, nodes, ranks, network)
+    where = Where(
+        gpu, device, memory, values, not no_weights, timeout, nproc, nodes, ranks, network
+    )
     trials = where.trials(make_target(target or [], settings=settings or ()))
     delivery = Delivery(json, show_output)
     with delivery.runner() as runner:
-        result = fit_result(assess_all(runner, trials, epochs))
-    delivery.show(show_fit(result))
+        assessments = assess_all(runner, trials, epochs, cpus)
+        result = fit_result(assessments)
+        delivery.show(show_fit(result))
+        if not no_advice:
+            advise_all(runner, assessments, epochs)
+    delivery.show(show_remedies(result))
     delivery.finish(result)

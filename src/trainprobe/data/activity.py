@@ -195,6 +195,7 @@ class Activity:
     failures: list[Failure] = field(default_factory=list)
     stopped_at: Site | None = None
     shortened: bool = False  # the program saw less data, or fewer iterations, than it asked for
+    changed: dict[str, str] = field(default_factory=dict)  # what each of Trial.changes met
     warnings: list[str] = field(default_factory=list)
     steps: list[Reading] = field(default_factory=list)  # when each update, or inference, ended
     samples: int | None = None  # as a Job states it

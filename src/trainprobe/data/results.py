@@ -46,7 +46,7 @@ class InputPipeline:
     cpus: int
     basis: Literal["measured", "estimated"]  # estimated when scaled to --cpus
     sets_pace: bool
-    samples_per_second: float | None  # of the loader and the step together
+    samples_per_second: float  # of the loader and the step together
 
 
 @dataclass
@@ -72,6 +72,18 @@ class RankFit:
     peak_reserved_bytes: int | None = None
     peak_device_bytes: int | None = None
     step_seconds: float | None = None
+
+
+@dataclass
+class Remedy:
+    """A change to the run, and what its simulation showed."""
+
+    name: str  # such as "checkpointing", or several joined by "+"
+    change: str  # what to do
+    gpu: str
+    verdict: Verdict
+    peak_allocated_bytes: int | None
+    peak_device_bytes: int | None
 
 
 @dataclass
@@ -113,6 +125,8 @@ class Fit:
     largest_modules: list[Share] = field(default_factory=list)
     largest_lines: list[Share] = field(default_factory=list)
     growth: list[Growth] = field(default_factory=list)
+    remedies: list[Remedy] = field(default_factory=list)  # the best first
+    advice: list[str] = field(default_factory=list)  # what cannot help, or was not tried
     warnings: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     traceback: str = ""

@@ -33,7 +33,6 @@ HF_TASKS = (
 _ONLY_FOR = {
     "input": LIBRARIES,
     "pretrained": LIBRARIES,
-    "objects": ("torchvision", "hf"),
     "seq_len": ("hf",),
     "task": ("hf",),
     "labels": ("hf",),

@@ -12,6 +12,7 @@ from torch import nn
 from trainprobe.errors import UsageError
 from trainprobe.job import Job
 from trainprobe.jobs.batches import Noise
+from trainprobe.jobs.vision import OBJECTS, detection_target
 
 
 def job_from_module(
@@ -19,13 +20,15 @@ def job_from_module(
     input_shape: Sequence[int],
     *,
     tokens: int | None = None,
+    detects: bool = False,
     loss: Callable[[Any, Any], Any] | None = None,
     optimizer: Callable[[Any], Any] | None = None,
 ) -> Job:
     """A Job that trains a snapshot of `module` on random inputs.
 
     `input_shape` is one sample's. Inputs are floats, or integers below `tokens`. The module,
-    the random state and the memory of the module's device are left as they were.
+    the random state and the memory of the module's device are left as they were. A module that
+    `detects` is called as torchvision's detectors are, with lists of images and of targets.
     """
     if not isinstance(module, nn.Module):
         raise UsageError(f"Expected an nn.Module or a Job, not a {type(module).__name__}.")
@@ -38,10 +41,25 @@ def job_from_module(
     dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), None)
     return Job(
         model=lambda: cloudpickle.loads(snapshot),
-        batch=lambda n: Noise((n, *shape), tokens, dtype),
+        batch=_scenes(module, shape) if detects else lambda n: Noise((n, *shape), tokens, dtype),
         loss=loss,
         optimizer=optimizer,
     )
+
+
+def _scenes(detector: nn.Module, shape: tuple[int, ...]) -> Callable[[int], Any]:
+    if len(shape) != 3:
+        raise UsageError(f"A detector's input is an image, such as (3, 800, 800), not {shape}.")
+    masks, keypoints = (
+        any(getattr(part, head, None) is not None for part in detector.modules())
+        for head in ("mask_head", "keypoint_head")
+    )
+
+    def batch(n: int, objects: int = OBJECTS) -> Any:
+        targets = [detection_target(shape, 2, objects, masks, keypoints) for _ in range(n)]
+        return [Noise(shape) for _ in range(n)], targets
+
+    return batch
 
 
 def _snapshot(module: nn.Module) -> bytes:

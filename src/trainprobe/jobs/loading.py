@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -27,11 +28,22 @@ def load_job(target: Target, flags: Flags) -> Job:
     if target.settings and (library or target.payload is not None):
         raise UsageError(f"--set changes a constant in a file, and {target.name} is not one.")
     if target.payload is not None:
-        return cloudpickle.loads(target.payload)
+        return _with_objects(cloudpickle.loads(target.payload), flags)
     if library:
         return _ready_made(library, target.name.partition(":")[2], flags)
     file, _, name = target.name.rpartition(":")
-    return _find_job(import_file(Path(file), target.settings), file, name)
+    return _with_objects(_find_job(import_file(Path(file), target.settings), file, name), flags)
+
+
+def _with_objects(job: Job, flags: Flags) -> Job:
+    if flags.objects is None:
+        return job
+    if "objects" not in inspect.signature(job.batch).parameters:
+        raise UsageError(
+            "--objects is passed on to the Job's batch, which does not take it. "
+            "Define it as batch(n, objects=20)."
+        )
+    return replace(job, batch=partial(job.batch, objects=flags.objects))
 
 
 def _ready_made(library: str, name: str, flags: Flags) -> Job:

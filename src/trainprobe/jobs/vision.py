@@ -41,7 +41,9 @@ def torchvision_job(name: str, flags: Flags) -> Job:
 
     def batch(n: int) -> Any:
         if family == "detection":
-            targets = [_objects(builder.__module__, shape, classes, flags) for _ in range(n)]
+            count, kind = flags.objects or OBJECTS, builder.__module__.rpartition(".")[2]
+            extras = kind == "mask_rcnn", kind == "keypoint_rcnn"
+            targets = [detection_target(shape, classes, count, *extras) for _ in range(n)]
             return [Noise(shape) for _ in range(n)], targets
         if family == "segmentation":
             return Noise((n, *shape)), Noise((n, *shape[1:]), classes)
@@ -54,6 +56,7 @@ def timm_job(name: str, flags: Flags) -> Job:
     """Image classification at the size in the model's configuration."""
     import timm
 
+    refuse(flags, ["objects"], f"{name}, which is not a detector")
     if not timm.is_model(name):
         raise UsageError(f"timm has no model {name!r}.{nearest(name, timm.list_models())}")
     try:
@@ -89,9 +92,11 @@ def _usual_shape(family: str, weights: Any) -> tuple[int, ...]:
     return (3, _FRAMES, side, side) if family == "video" else (3, side, side)
 
 
-def _objects(module: str, shape: tuple[int, ...], classes: int, flags: Flags) -> dict[str, Any]:
+def detection_target(
+    shape: tuple[int, ...], classes: int, count: int, masks: bool, keypoints: bool
+) -> dict[str, Any]:
     """One image's targets, with as many objects as it may ever hold."""
-    count, (height, width) = flags.objects or OBJECTS, shape[1:]
+    height, width = shape[1:]
     scale = torch.tensor([width, height])
     corners = torch.rand(count, 2) * 0.5 * scale
     sizes = (0.1 + 0.4 * torch.rand(count, 2)) * scale
@@ -99,11 +104,11 @@ def _objects(module: str, shape: tuple[int, ...], classes: int, flags: Flags) ->
         "boxes": torch.cat([corners, corners + sizes], dim=1),
         "labels": torch.randint(1, classes, (count,)),
     }
-    if module.endswith(".mask_rcnn"):
+    if masks:
         target["masks"] = torch.zeros(count, height, width, dtype=torch.uint8)
         for mask, box in zip(target["masks"], target["boxes"].int().tolist(), strict=True):
             mask[box[1] : box[3], box[0] : box[2]] = 1
-    if module.endswith(".keypoint_rcnn"):  # COCO's 17 joints, all visible
+    if keypoints:  # COCO's 17 joints, all visible
         points = corners[:, None] + torch.rand(count, 17, 2) * sizes[:, None]
         target["keypoints"] = torch.cat([points, torch.ones(count, 17, 1)], dim=2)
     return target

@@ -17,6 +17,7 @@ from trainprobe.questions.assess import about
 from trainprobe.questions.placeholder import with_flag, with_size
 from trainprobe.questions.search import REAL_SHARE, Limits, Search, search
 from trainprobe.questions.setup import Settings, TargetLike, Where, make_target
+from trainprobe.questions.timing import add_timing
 from trainprobe.trials.runner import Runner
 from trainprobe.trials.targets import command_line
 from trainprobe.units import format_size, parse_fraction
@@ -83,6 +84,9 @@ def search_all(
 ) -> BatchResult:
     target = trials[0].target
     searches = [search(runner, trial, limits, epochs=epochs) for trial in trials]
+    for found in searches:
+        if found.chosen is not None:
+            add_timing(runner, found.chosen)
     records = [each.record for found in searches for each in found.assessments.values()]
     answers = [answer(found, target, limits) for found in searches]
     return BatchResult(results=answers, **about(target, records))
@@ -131,7 +135,7 @@ def _as_job(target: Any, shape: Sequence[int] | None, tokens: int | None, object
         raise UsageError("Give the shape of one sample, as in input_shape=(3, 224, 224).")
     from trainprobe.jobs.live import job_from_module
 
-    return job_from_module(target, shape, tokens=tokens)
+    return job_from_module(target, shape, tokens=tokens, detects=objects is not None)
 
 
 def _add_use(result: Batch, found: Search, target: Target, limits: Limits) -> None:

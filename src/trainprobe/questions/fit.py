@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from trainprobe.data.results import FitResult
 from trainprobe.data.trial import Trial
 from trainprobe.errors import UsageError
-from trainprobe.questions.assess import Assessment, about, assess
+from trainprobe.questions.advice import advise_all
+from trainprobe.questions.assess import Assessment, about
 from trainprobe.questions.placeholder import refuse_placeholder
 from trainprobe.questions.ranks import fewest_cards
 from trainprobe.questions.setup import Settings, TargetLike, Where, make_target
+from trainprobe.questions.timing import assess_timed
 from trainprobe.questions.worlds import Counts
 from trainprobe.trials.runner import Runner
 
@@ -24,6 +26,8 @@ def fit(
     values: str = "fast",
     weights: bool = True,
     epochs: float | None = None,
+    advice: bool = True,
+    cpus: int | None = None,
     nproc: Counts = None,
     nodes: int = 1,
     ranks: Counts = None,
@@ -31,18 +35,23 @@ def fit(
     timeout: str | float = 600,
 ) -> FitResult:
     """Run the target on each simulated `gpu`, or on a real `device`, and say whether it fits."""
-    trials = Where(gpu, device, memory, values, weights, timeout, nproc, nodes, ranks, network).trials(
-        make_target(target, args, set)
-    )
+    trials = Where(
+        gpu, device, memory, values, weights, timeout, nproc, nodes, ranks, network
+    ).trials(make_target(target, args, set))
     with Runner() as runner:
-        return fit_result(assess_all(runner, trials, epochs))
+        assessments = assess_all(runner, trials, epochs, cpus)
+        if advice:
+            advise_all(runner, assessments, epochs)
+        return fit_result(assessments)
 
 
-def assess_all(runner: Runner, trials: list[Trial], epochs: float | None) -> list[Assessment]:
+def assess_all(
+    runner: Runner, trials: list[Trial], epochs: float | None, cpus: int | None = None
+) -> list[Assessment]:
     if epochs is not None and not epochs > 0:
         raise UsageError("--epochs must be more than zero.")
     refuse_placeholder(trials[0].target)
-    return [assess(runner, trial, epochs) for trial in trials]
+    return [assess_timed(runner, trial, epochs, cpus) for trial in trials]
 
 
 def fit_result(assessments: list[Assessment]) -> FitResult:

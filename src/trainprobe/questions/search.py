@@ -79,7 +79,7 @@ class Search:
 def search(
     runner: Runner,
     trial: Trial,
-    limits: Limits = Limits(),  # noqa: B008 - frozen
+    limits: Limits = Limits(),
     *,
     epochs: float | None = None,
     resize: Callable[[int], Trial] | None = None,
