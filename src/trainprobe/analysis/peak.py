@@ -94,18 +94,18 @@ def breakdown(activity: Activity, peak: Peak, live: list[Allocation]) -> dict[st
         for allocation in live:
             sizes[category(allocation)] += allocation.size
     else:
-        sizes.update(_from_census(activity.spans, peak))
+        sizes.update(from_census(activity.spans, peak.span))
     parts = {name: sizes[name] for name in CATEGORIES}
     # Free space inside and between the allocator's blocks, at the time of the peak or later.
     return parts | {"fragmentation": peak.reserved - sum(parts.values()), "context": peak.outside}
 
 
-def _from_census(spans: list[Span], peak: Peak) -> dict[str, int]:
-    """A real device gives only totals, so the parts come from the ends of the peak's span."""
-    span = spans[peak.span]
-    in_backward = span.phase == "backward" and peak.span > 0
-    moment = spans[peak.span - 1] if in_backward else span
-    parts, left = {}, peak.allocated
+def from_census(spans: list[Span], index: int) -> dict[str, int]:
+    """A real device gives only totals, so the parts come from the ends of the span."""
+    span = spans[index]
+    in_backward = span.phase == "backward" and index > 0
+    moment = spans[index - 1] if in_backward else span
+    parts, left = {}, span.end.peak_allocated
     for role in ("weights", "optimizer_state", "gradients"):
         parts[role] = min(moment.census.get(role, 0), left)
         left -= parts[role]

@@ -6,6 +6,7 @@ from trainprobe.analysis import coverage, error, growth
 from trainprobe.analysis import peak as peaks
 from trainprobe.analysis.peak import Peak
 from trainprobe.analysis.speed import add_predicted_step
+from trainprobe.analysis.timeline import timeline
 from trainprobe.data.activity import Activity
 from trainprobe.data.record import Record
 from trainprobe.data.results import Fit
@@ -133,6 +134,7 @@ def _measure(
     live = peaks.live_at_peak(activity, peak)
     fit.breakdown_bytes = peaks.breakdown(activity, peak, live)
     fit.phases = peaks.phase_table(activity, first)
+    fit.timeline = timeline(activity)
     fit.largest_modules = peaks.largest_modules(live)
     fit.largest_lines = peaks.largest(live, lambda allocation: str(allocation.site or ""))
     fit.covers = coverage.covers(record, activity)

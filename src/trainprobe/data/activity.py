@@ -15,6 +15,7 @@ class Site(NamedTuple):
     file: str
     line: int
     function: str = ""
+    stack: tuple["Site", ...] = ()  # innermost first, libraries included; only for --snapshot
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -203,6 +204,7 @@ class Activity:
     # Simulated runs only:
     allocations: list[Allocation] = field(default_factory=list)
     segments: list[SegmentChange] = field(default_factory=list)
+    final_segments: list[dict[str, Any]] = field(default_factory=list)  # as in memory_snapshot()
     operators: list[Operator] = field(default_factory=list)
     sequence: list[int] = field(default_factory=list)  # indexes into operators, in order of call
     # matmul_tf32, cudnn_tf32 and cudnn_benchmark, as the program left them

@@ -50,6 +50,15 @@ class InputPipeline:
 
 
 @dataclass
+class Timeline:
+    """Memory at the fullest moment of each stretch of the run. The lists are of one length."""
+
+    phases: list[str]
+    device_bytes: list[int]
+    categories_bytes: dict[str, list[int]]
+
+
+@dataclass
 class Growth:
     """Memory that each iteration of a loop leaves behind."""
 
@@ -125,6 +134,7 @@ class Fit:
     largest_modules: list[Share] = field(default_factory=list)
     largest_lines: list[Share] = field(default_factory=list)
     growth: list[Growth] = field(default_factory=list)
+    timeline: Timeline | None = field(default=None, repr=False)
     remedies: list[Remedy] = field(default_factory=list)  # the best first
     advice: list[str] = field(default_factory=list)  # what cannot help, or was not tried
     warnings: list[str] = field(default_factory=list)

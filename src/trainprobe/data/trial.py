@@ -43,6 +43,7 @@ class Trial:
     weights: bool = True  # False is --no-weights
     explain_oom: bool = True  # follow a simulated OOM with a run that is not capped
     changes: tuple[str, ...] = ()  # made from outside the program, as worker/changes.py names them
+    stacks: bool = False  # record the whole stack of each allocation
     timeout: float = 600.0
     environment: Mapping[str, str] = field(default_factory=dict)
     task: str = "trainprobe.worker.observe:observe"  # what the worker does with the target

@@ -40,6 +40,7 @@ class Simulated(Device):
     def describe(self, activity: Activity) -> list[str]:
         activity.device, activity.capacity = card.gpu.title, card.ledger.total
         activity.allocations, activity.segments = card.ledger.allocations, card.ledger.segments
+        activity.final_segments = card.ledger.allocator.segments()
         activity.operators, activity.sequence = card.operators, card.sequence
         activity.backend = backend_switches()
         activity.guesses, activity.estimated_bytes = list(card.guesses), card.estimated_bytes

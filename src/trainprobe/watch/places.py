@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from trainprobe.data.activity import Site
-from trainprobe.launch.frames import is_user_file
+from trainprobe.launch.frames import is_own_file, is_user_file
 
 
 class _Calls(threading.local):
@@ -22,6 +22,8 @@ class _Calls(threading.local):
 class Places:
     def __init__(self) -> None:
         self.calls = _Calls()
+        self.stacks = False
+        self._stacks: dict[tuple[tuple[CodeType, int], ...], Site] = {}
         self._folder = os.getcwd() + os.sep
         self._files: dict[CodeType, str] = {}  # empty for code that is not the user's
         self._sites: dict[tuple[CodeType, int], Site] = {}
@@ -29,7 +31,7 @@ class Places:
 
     def here(self) -> tuple[Site | None, str]:
         names = self.calls.names
-        return self.site(), names[-1] if names else ""
+        return self._stacked() if self.stacks else self.site(), names[-1] if names else ""
 
     def site(self) -> Site | None:
         """Asked for every allocation, so each answer is kept."""
@@ -73,6 +75,14 @@ class Places:
         found.setdefault(id(root), type(root).__name__)
         self._names.update(found)
         weakref.finalize(root, self._forget, list(found))
+
+    def _stacked(self) -> Site:
+        key = tuple((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe()))
+        if key not in self._stacks:
+            lines = (Site(code.co_filename, line, code.co_name) for code, line in key)
+            stack = tuple(line for line in lines if not is_own_file(line.file))
+            self._stacks[key] = (self.site() or Site("trainprobe", 0))._replace(stack=stack)
+        return self._stacks[key]
 
     def _forget(self, keys: list[int]) -> None:
         for key in keys:

@@ -45,6 +45,7 @@ def start_watching(trial: Trial, channel: Channel) -> Watcher:
         channel.finish(conclude(trial, watcher, Record("stopped", reason), None))
 
     watcher.pacer.stop = stop
+    watcher.places.stacks = trial.stacks
     current.set_watcher(watcher)
     hooks.install(watcher)
     loaders.install()

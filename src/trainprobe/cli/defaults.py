@@ -1,0 +1,84 @@
+"""Defaults for options, from [tool.trainprobe] in the nearest pyproject.toml."""
+
+import difflib
+from pathlib import Path
+from typing import Any
+
+from typer.core import TyperCommand
+
+from trainprobe.errors import UsageError
+from trainprobe.userfiles import read_toml
+
+_RIVALS = {"gpu": "device", "device": "gpu"}  # one that is typed overrides the other's default
+_NEVER = {"force"}
+
+
+class WithDefaults(TyperCommand):
+    """A command whose options, when not typed, are looked up in the project's settings."""
+
+    def invoke(self, ctx: Any) -> Any:
+        path = _nearest(Path.cwd())
+        table = _for_command(ctx, path) if path else {}
+        typed = {p.name for p in self.params if ctx.get_parameter_source(p.name).name != "DEFAULT"}
+        applied = {}
+        for key, option in _options(self).items():
+            if key in table and not typed & {option.name, _RIVALS.get(key)}:
+                applied[key] = ctx.params[option.name] = _convert(ctx, option, table[key], path)
+        try:
+            return super().invoke(ctx)
+        except UsageError as error:
+            keys = [k for k, v in applied.items() if _flag(k) in str(error) or str(v) in str(error)]
+            if not keys:
+                raise
+            raise UsageError(f"{error} ({' and '.join(keys)} is set in {path})") from None
+
+
+def _nearest(folder: Path) -> Path | None:
+    """The project's own file, if it mentions trainprobe. Another tool's mistakes are not ours."""
+    for candidate in (each / "pyproject.toml" for each in (folder, *folder.parents)):
+        if candidate.is_file():
+            text = candidate.read_bytes().replace(b"\0", b"").lower()
+            return candidate if b"trainprobe" in text else None
+    return None
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def _options(command: Any) -> dict[str, Any]:
+    flags = ((p.opts[0], p) for p in command.params if p.opts[0].startswith("--"))
+    found = {flag[2:].replace("-", "_"): option for flag, option in flags}
+    return {key: option for key, option in found.items() if key not in _NEVER}
+
+
+def _for_command(ctx: Any, path: Path) -> dict[str, Any]:
+    """The shared keys, overridden by the command's own table. Every key is checked."""
+    commands = {name: _options(each) for name, each in ctx.parent.command.commands.items()}
+    table = read_toml(path, ("tool", "trainprobe"))
+    own = {name: table.pop(name) for name in commands if isinstance(table.get(name), dict)}
+    _check_keys(table, {key for options in commands.values() for key in options}, "", path)
+    for name, settings in own.items():
+        _check_keys(settings, set(commands[name]), f".{name}", path)
+    chosen = own.get(ctx.info_name, {})
+    return {key: value for key, value in table.items() if _RIVALS.get(key) not in chosen} | chosen
+
+
+def _check_keys(table: dict[str, Any], known: set[str], suffix: str, path: Path) -> None:
+    for key in table.keys() - known:
+        near = difflib.get_close_matches(key, known, 1)
+        hint = f"Did you mean {near[0].replace('_', '-')}?" if near else "Keys are option names."
+        raise UsageError(f"{path}: [tool.trainprobe{suffix}] has no key {key!r}. {hint}")
+
+
+def _convert(ctx: Any, option: Any, value: Any, path: Path | None) -> Any:
+    """The value as if it had been typed. A list repeats the option, or joins with commas."""
+    key = option.opts[0][2:]
+    if isinstance(value, dict) or isinstance(value, bool) != option.is_flag:
+        form = "true or false" if option.is_flag else "text, a number or a list, as it is typed"
+        raise UsageError(f"{path}: {key} must be {form}.")
+    words = [str(item) for item in (value if isinstance(value, list) else [value])]
+    try:
+        return option.type_cast_value(ctx, words if option.multiple else ",".join(words))
+    except Exception as error:  # typer's own error, whose class moves between releases
+        raise UsageError(f"{path}: {key} is not valid. {error}") from None

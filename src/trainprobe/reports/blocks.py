@@ -1,0 +1,130 @@
+"""The parts that a report is made of. Each result is described once, and rendered in any format.
+
+All text here is literal: renderers escape it, so names from the user's code never become markup.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from trainprobe.data.results import Timeline
+
+Tone = Literal["good", "warn", "bad", "unsure", "quiet", "strong", ""]
+
+_CONTROLS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Toned:
+    """A table's cell that stands out."""
+
+    text: str
+    tone: Tone
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The verdict: one word, the rest of its line, and why."""
+
+    word: str
+    tone: Tone
+    text: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+
+
+@dataclass(frozen=True)
+class Code:
+    """Lines to copy, or a program's own words."""
+
+    text: str
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    headers: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    left: int = 1  # so many columns hold words, and the rest figures
+    words: Sequence[int] = ()  # later columns that hold words too
+
+
+@dataclass(frozen=True)
+class Note:
+    label: str
+    text: str
+    tone: Tone = "quiet"
+
+
+@dataclass(frozen=True)
+class Notes:
+    notes: Sequence[Note]
+
+
+@dataclass(frozen=True)
+class Bar:
+    label: str
+    value: float
+    text: str  # the value, as it is shown
+    colour: str = ""  # a memory category or a tone
+    spread: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Bars:
+    title: str
+    bars: Sequence[Bar]
+    total: tuple[str, str, str] | None = None  # a closing line: label, figure, remark
+    figure_only: bool = False  # a table says the same, so text formats leave it out
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    text: str
+    tone: Tone = ""
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A figure against batch size. Only HTML draws it."""
+
+    title: str
+    points: Sequence[Point]
+    unit: Literal["bytes", "count"]
+    capacity: int | None = None
+
+
+@dataclass(frozen=True)
+class MemoryOverTime:
+    """Only HTML draws it."""
+
+    title: str
+    timeline: Timeline
+    capacity: int | None = None
+
+
+Block = Answer | Heading | Paragraph | Code | Table | Notes | Bars | Curve | MemoryOverTime
+
+
+def literal(text: object) -> str:
+    """Without the control codes that a terminal would obey."""
+    return _CONTROLS.sub("", str(text))
+
+
+def holds_words(table: Table, column: int) -> bool:
+    return column < table.left or column in table.words
