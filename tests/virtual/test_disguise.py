@@ -173,3 +173,11 @@ def test_a_storage_can_be_freed_and_regrown():
     x.untyped_storage().resize_(4 * MIB)
     assert torch.cuda.memory_allocated() == 4 * MIB
     assert x.fill_(2)[:2].tolist() == [2, 2]
+
+
+def test_tensors_made_from_data_follow_the_default_device():
+    with torch.device("cuda"):
+        made = [torch.tensor([1.0]), torch.as_tensor([1.0]), torch.asarray([1.0])]
+        assert torch.tensor([1.0], device="cpu").is_cpu
+    made.append(torch.zeros(1).new_tensor([1.0], device="cuda"))
+    assert all(tensor.is_cuda and tensor.item() == 1.0 for tensor in made)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._device import _device_constructors
+from torch.utils._device import DeviceContext, _device_constructors
 
 from trainprobe.virtual.backend import DEVICE, NAME
 from trainprobe.virtual.card import card
@@ -32,12 +32,14 @@ def install() -> None:
     setattr(_Tensor, f"is_{card.kind}", property(is_virtual))
     _Tensor.to = _to
     _Tensor.type = _type
+    _Tensor.new_tensor = _factory(_Base.new_tensor)
     _Tensor.get_device = lambda self: card.device.index if is_virtual(self) else -1
     _Tensor.pin_memory = _pin
     _Tensor.is_pinned = lambda self, device=None: hasattr(self.untyped_storage(), "pinned")
     _Tensor.record_stream = _record_stream
     _patch_device_type()
     _patch_factories()
+    _patch_default_device()
     _patch_parse_to()
     _patch_printing()
     if card.kind == "cuda":
@@ -131,6 +133,18 @@ def _factory(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
         return original(*args, **kwargs)
 
     return factory
+
+
+def _patch_default_device() -> None:
+    """The mode passes its device to the original factories, where a bare "cuda" means the CPU."""
+    apply = DeviceContext.__torch_function__
+
+    def with_device(self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _device_constructors() and (kwargs or {}).get("device") is None:
+            kwargs = {**(kwargs or {}), "device": translate(self.device)}
+        return apply(self, func, types, args, kwargs)
+
+    DeviceContext.__torch_function__ = with_device  # type: ignore[method-assign]
 
 
 def _patch_parse_to() -> None:
