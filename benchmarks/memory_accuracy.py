@@ -12,6 +12,7 @@ import re
 import sys
 from collections import defaultdict
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from statistics import mean
 
@@ -36,6 +37,14 @@ METRICS = {
     "nvidia_smi_peak": ("device", lambda fit: fit.peak_device_bytes),
     "nvml_peak_minus_start": ("device", lambda fit: fit.peak_reserved_bytes),  # no context
 }
+# The H100 rows were measured with transformers 4.46.0, which ran these models differently.
+SHIFTED_COPY = "4.46 made a shifted copy of the fp32 logits"
+DRIFT = {
+    "t5-large": "4.46 had only eager attention for T5",
+    "gpt2-large": "4.46 did not widen GPT-2's logits to fp32",
+    "google/gemma-2b": SHIFTED_COPY,
+    "meta-llama/Llama-3.2-1B-Instruct": SHIFTED_COPY,
+}
 SETTINGS = (
     "library", "model", "model_args", "batch", "input_shape", "precision", "optimizer",
     "checkpointing", "attention", "zero_grad",
@@ -48,6 +57,11 @@ class Case:
     source: str
     settings: dict[str, str]
     measured: dict[str, float]  # by metric
+
+    @property
+    def drift(self) -> str:
+        """How the installed transformers differs from the one that was measured."""
+        return "" if version("transformers") == "4.46.0" else DRIFT.get(self.settings["model"], "")
 
     def trial(self) -> Trial:
         script = HERE / "memory_cases" / f"{self.source.replace('-', '_')}.py"
@@ -101,7 +115,7 @@ def compare(case: Case, fit: Fit) -> list[Row]:
 
 
 def is_wrong(case: Case, fit: Fit) -> bool:
-    allowed = ("oom", "tight") if "oom" in case.measured else ("fits", "tight")
+    allowed = ("oom",) if "oom" in case.measured else ("fits", "tight")
     return fit.verdict not in allowed
 
 
@@ -115,7 +129,8 @@ def print_case(case: Case, fit: Fit) -> None:
         f"{row.kind} {row.predicted / MIB:,.0f}/{row.measured / MIB:,.0f} {row.error:+.1%}"
         for row in compare(case, fit)
     ]
-    print(f"{case.name:52} {fit.verdict:7}", "  ".join(figures) or fit.reason, flush=True)
+    figures += [f"({case.drift})"] if case.drift and figures else []
+    print(f"{case.name:53} {fit.verdict:7}", "  ".join(figures) or fit.reason, flush=True)
 
 
 def print_errors(rows: list[Row]) -> None:
@@ -124,20 +139,29 @@ def print_errors(rows: list[Row]) -> None:
         others[row["system"]][row["case_id"], row["metric"]] = float(row["predicted"])
     groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in rows:
-        groups[row.case.source, row.kind].append(row)
+        groups[row.case.source + "*" * bool(row.case.drift), row.kind].append(row)
     print(f"\n{'source':18} {'metric':10} rows   mean  lowest highest  others, on their rows")
     for (source, kind), group in groups.items():
         errors = [row.error for row in group]
         rivals = filter(None, (_rival(name, found, group) for name, found in others.items()))
         print(
-            f"{source:18} {kind:10} {len(group):4} {mean(map(abs, errors)):6.1%} "
+            f"{source:18} {kind:10} {len(group):4} {mean(map(abs, errors)):6.2%} "
             f"{min(errors):+7.1%} {max(errors):+7.1%}  {'; '.join(rivals)}"
         )
-    print()
+    for cause in dict.fromkeys(row.case.drift for row in rows if row.case.drift):
+        print(f"* transformers {cause}")
+
+
+def print_targets(title: str, rows: list[Row]) -> None:
+    print(f"\n{title}")
     for kind, target in TARGETS.items():
         if errors := [abs(row.error) for row in rows if row.kind == kind]:
             outcome = f"target {target:.1%}, {'met' if mean(errors) <= target else 'MISSED'}"
-            print(f"{kind}: {mean(errors):.1%} over {len(errors)} rows, {outcome}")
+            print(f"  {kind}: {mean(errors):.2%} over {len(errors)} rows, {outcome}")
+    cases = {row.case.name: row for row in rows if row.kind in ("reserved", "device")}.values()
+    above = sum(row.on_device > row.fit.peak_device_range_bytes[1] for row in cases)
+    below = sum(row.on_device < row.fit.peak_device_range_bytes[0] for row in cases)
+    print(f"  range: of {len(cases)} measured peaks, {above} lie above it and {below} below")
 
 
 def _rival(name: str, predictions: dict[tuple[str, str], float], rows: list[Row]) -> str:
@@ -146,14 +170,7 @@ def _rival(name: str, predictions: dict[tuple[str, str], float], rows: list[Row]
         return ""
     theirs = mean(abs(predictions[r.case.name, r.metric] / r.measured - 1) for r in shared)
     ours = mean(abs(row.error) for row in shared)
-    return f"{name.partition(' (')[0]} {theirs:.1%} (ours {ours:.1%}, {len(shared)} rows)"
-
-
-def print_coverage(rows: list[Row]) -> None:
-    cases = {row.case.name: row for row in rows if row.kind in ("reserved", "device")}.values()
-    above = sum(row.on_device > row.fit.peak_device_range_bytes[1] for row in cases)
-    below = sum(row.on_device < row.fit.peak_device_range_bytes[0] for row in cases)
-    print(f"range: of {len(cases)} measured peaks, {above} lie above it and {below} below")
+    return f"{name.partition(' (')[0]} {theirs:.2%} (ours {ours:.2%}, {len(shared)} rows)"
 
 
 def main() -> int:
@@ -174,8 +191,10 @@ def main() -> int:
             if options.rows or is_wrong(case, fit):
                 print_case(case, fit)
     print_errors(rows)
-    print_coverage(rows)
-    print(f"verdicts: {wrong} of {len(cases)} wrong or unknown, target 0")
+    print_targets("all rows", rows)
+    if any(row.case.drift for row in rows):
+        print_targets("without those marked *", [row for row in rows if not row.case.drift])
+    print(f"\nverdicts: {wrong} of {len(cases)} wrong or unknown, target 0")
     return 1 if wrong else 0
 
 

@@ -16,7 +16,8 @@ def cache(cuda: CachingAllocator, *sizes_mib: int) -> None:
 
 
 def segments_mib(cuda: CachingAllocator) -> list[float]:
-    return [segment["total_size"] / MIB for segment in cuda.segments()]
+    """Oldest first."""
+    return [segment["total_size"] / MIB for segment in reversed(cuda.segments())]
 
 
 @pytest.mark.parametrize(
@@ -40,10 +41,11 @@ def test_first_allocation(size: int, allocated: int, reserved: int) -> None:
     assert block.address and block.address % 512 == 0
 
 
-def test_best_fit_then_oldest_segment() -> None:
+def test_best_fit_then_newest_segment() -> None:
     cuda = allocator()
     cache(cuda, 100, 30, 30)
-    assert cuda.malloc(25 * MIB).address == cuda.segments()[1]["address"]
+    assert segments_mib(cuda) == [100, 30, 30]
+    assert cuda.malloc(25 * MIB).address == cuda.segments()[0]["address"]
 
 
 def test_releases_the_cache_before_it_fails() -> None:

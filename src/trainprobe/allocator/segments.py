@@ -39,12 +39,11 @@ class SegmentCache:
     def place(self, size: int) -> int:
         """The address of a new segment. Override it to replay a real driver's choices.
 
-        Addresses only rise, so that among equal blocks the lowest is also in the oldest segment,
-        which is the one that torch takes.
+        Among equal free blocks torch takes the lowest, so the order matters. On Linux addresses
+        mostly fall, and only that order gives the reserved peaks measured with torch 2.14.
         """
-        address = self._next_address
-        self._next_address += _round_up(size, _SMALL_SEGMENT)
-        return address
+        self._next_address -= _round_up(size, _SMALL_SEGMENT)
+        return self._next_address
 
     def largest_free_block(self) -> int:
         """The size of the largest cached block on any stream."""

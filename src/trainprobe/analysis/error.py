@@ -1,17 +1,22 @@
-"""How far a real GPU's peak may be from the simulated one."""
+"""How far a real GPU's peak may be from the simulated one. docs/accuracy.md has the errors."""
 
 from trainprobe.analysis.peak import Peak
 from trainprobe.data.activity import Activity
 
-# Shares of the reserved peak, from the errors in docs/accuracy.md.
-BELOW = 0.04
-ABOVE = 0.05
+RESERVED = 0.03  # buffers and orders of allocation that no rule knows
+FRAGMENTATION = 1 / 3  # which block is free depends on the addresses that the driver hands out
+ESTIMATED = 0.5  # of the largest buffer whose real size is private
 CONTEXT = 64 << 20  # it differs with the driver and the kernels that get loaded
 GUESSED_SHAPES = 0.10  # shapes that follow values change as a model learns
 
 
 def device_range(activity: Activity, peak: Peak) -> tuple[int, int]:
     guessed = any(guess.kind == "shape" for guess in activity.guesses)
-    doubt = CONTEXT + activity.estimated_bytes / 2 + guessed * GUESSED_SHAPES * peak.allocated
-    low = max(peak.device - BELOW * peak.reserved - doubt, 0)
-    return round(low), round(peak.device + ABOVE * peak.reserved + doubt)
+    doubt = (
+        CONTEXT
+        + RESERVED * peak.reserved
+        + FRAGMENTATION * (peak.reserved - peak.allocated)
+        + ESTIMATED * activity.estimated_bytes
+        + GUESSED_SHAPES * peak.allocated * guessed
+    )
+    return round(max(peak.device - doubt, 0)), round(peak.device + doubt)

@@ -144,10 +144,7 @@ def _same_dtypes(a: dict[str, Any]) -> Any:
 def _grouped_mm(a: dict[str, Any]) -> Any:
     """The meta kernel takes only bf16, although CUDA loops over the groups for other dtypes."""
     left, right, offsets = a["self"], a["mat2"], a["offs"]
-    if left.dim() == right.dim():
-        groups = [len(left) if left.dim() == 3 else len(offsets)]
-    else:
-        groups = []
+    groups = [len(left if left.dim() == 3 else offsets)] if left.dim() == right.dim() else []
     shape = [*groups, left.shape[-2], right.shape[-1]]
     return left.new_empty(shape, dtype=a.get("out_dtype") or left.dtype)
 
