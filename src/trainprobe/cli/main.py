@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from trainprobe.cli import batch, bench, fit, gpus, plan
+from trainprobe.cli import batch, bench, calibrate, fit, gpus, plan
 from trainprobe.errors import UsageError
 from trainprobe.version import __version__
 
@@ -19,6 +19,7 @@ app.command("batch", context_settings=_TAKES_TARGET)(batch.command)
 app.command("plan", context_settings=_TAKES_TARGET)(plan.command)
 app.command("bench", context_settings=_TAKES_TARGET)(bench.command)
 app.command("gpus")(gpus.command)
+app.command("calibrate")(calibrate.command)
 
 
 def _show_version(wanted: bool) -> None:

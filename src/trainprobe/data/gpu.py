@@ -13,6 +13,16 @@ class Timing(NamedTuple):
     seconds: float
 
 
+class Workspace(NamedTuple):
+    """What cuDNN borrowed on the card itself, for one pass over a square convolution."""
+
+    computes: str  # output, or the gradient of the input or the weight
+    precision: str
+    channels_last: bool
+    shape: tuple[int, ...]  # batch, channels, side and window
+    bytes: int
+
+
 @dataclass(frozen=True)
 class Gpu:
     """One card, as torch sees it."""
@@ -41,4 +51,6 @@ class Gpu:
 
     estimated: tuple[str, ...] = ()  # the fields above that nobody measured or published
 
-    timings: tuple[Timing, ...] = ()  # from `trainprobe calibrate`
+    # From `trainprobe calibrate`.
+    timings: tuple[Timing, ...] = ()
+    workspaces: tuple[Workspace, ...] = ()

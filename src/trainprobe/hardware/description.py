@@ -9,6 +9,7 @@ from typing import Any
 
 from trainprobe.data.gpu import Gpu
 from trainprobe.errors import UsageError
+from trainprobe.hardware.measurements import read_timings, read_workspaces
 from trainprobe.units import format_size, parse_duration, parse_size
 
 
@@ -77,6 +78,8 @@ _KEYS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "link_bandwidth": ("link_bytes_per_second", _rate),
     "link_latency": ("link_latency_seconds", _latency),
     "pcie_bandwidth": ("pcie_bytes_per_second", _rate),
+    "timings": ("timings", read_timings),
+    "workspaces": ("workspaces", read_workspaces),
 }
 _REQUIRED = ("memory", "capability", "sm_count")
 

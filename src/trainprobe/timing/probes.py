@@ -17,6 +17,7 @@ from trainprobe.timing.work import kernels_of
 DTYPES = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 HEAD_SIZE = 64
 _ROUNDS = 12
+_SMALLEST_SCALE = 0.05  # where a probe beats its other terms alone, the scale would fall for ever
 
 
 def probe_backend(precision: str) -> dict[str, bool]:
@@ -24,7 +25,7 @@ def probe_backend(precision: str) -> dict[str, bool]:
     return {"matmul_tf32": tf32, "cudnn_tf32": tf32, "cudnn_benchmark": False}
 
 
-def probe_operator(timing: Timing) -> Operator:
+def probe_operator(timing: Timing, gpu: Gpu) -> Operator:
     """The call that the virtual GPU would record. calibration/probes.py runs the real one."""
 
     def tensor(*shape: int) -> TensorSpec:
@@ -45,15 +46,16 @@ def probe_operator(timing: Timing) -> Operator:
         return Operator("aten::convolution", options, (x,), ())
     if timing.probe == "attention":
         x = tensor(*shape, HEAD_SIZE)
-        name = "aten::_scaled_dot_product_flash_attention"
+        fused = "cudnn" if gpu.capability[0] in (9, 10) else "flash"
+        kernel = fused if gpu.capability >= (8, 0) and x.itemsize == 2 else "efficient"
+        name = f"aten::_scaled_dot_product_{kernel}_attention"
         return Operator(name, {"query": x, "key": x, "value": x}, (x,), ())
     x = tensor(*shape)
     if timing.probe == "upload":
         return Operator(
             "trainprobe::upload", {"bytes": shape[0] * x.itemsize, "waits": True}, (), ()
         )
-    other = tensor(shape[0], 1) if timing.probe == "broadcast" else x
-    return Operator("aten::add", {"self": x, "other": other}, (x,), ())
+    return Operator("aten::add", {"self": x, "other": x}, (x,), ())
 
 
 @functools.lru_cache(maxsize=16)
@@ -63,13 +65,13 @@ def measured_scales(gpu: Gpu) -> Mapping[str, float]:
     for _ in range(_ROUNDS if gpu.timings else 0):
         for name, timings in _by_scale(gpu).items():
             errors = [timing.seconds / probe_seconds(timing, gpu, scales) for timing in timings]
-            scales[name] = scales.get(name, 1.0) * geometric_mean(errors)
+            scales[name] = max(scales.get(name, 1.0) * geometric_mean(errors), _SMALLEST_SCALE)
     return scales
 
 
 def probe_seconds(timing: Timing, gpu: Gpu, scales: Mapping[str, float]) -> float:
     costs = Costs(gpu, probe_backend(timing.precision), fitted_constants(), scales)
-    cost = costs.of(probe_operator(timing))
+    cost = costs.of(probe_operator(timing, gpu))
     return cost.host if timing.probe == "launch" else cost.device
 
 
@@ -78,5 +80,7 @@ def _by_scale(gpu: Gpu) -> dict[str, list[Timing]]:
     for timing in gpu.timings:
         setting = Setting(gpu, probe_backend(timing.precision))
         name = {"add": "memory", "launch": "launch", "upload": "upload"}.get(timing.probe)
-        groups[name or scale_name(kernels_of(probe_operator(timing), setting)[0])].append(timing)
+        groups[name or scale_name(kernels_of(probe_operator(timing, gpu), setting)[0])].append(
+            timing
+        )
     return groups

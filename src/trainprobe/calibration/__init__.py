@@ -1,0 +1,1 @@
+"""Measures a real device, in a worker, so that it can be simulated elsewhere."""
