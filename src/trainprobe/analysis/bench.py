@@ -31,7 +31,7 @@ def rows_of(contest: Contest, device: str, simulated: bool) -> list[Row]:
 
 
 def recommend(contest: Contest, device: str, kind: str, tolerance: float) -> Recommendation:
-    """The fastest mode within the tolerance; of modes that tie with it, the plainest."""
+    """The fastest mode within the tolerance; of those that nothing beats, the plainest."""
     sound = [each for each in contest.timings if each.status == "ok" and _is_timed(each)]
     allowed = [each for each in sound if _is_within(each, tolerance)]
     advice = Recommendation(contest.case, contest.batch_size, device, None, "")
@@ -46,8 +46,9 @@ def recommend(contest: Contest, device: str, kind: str, tolerance: float) -> Rec
         advice.reason = f"No mode was shown to be within the tolerance of {tolerance:g}."
         return advice
     fastest = min(allowed, key=_median)
-    tied = [each for each in allowed if _standing(each, fastest) != "slower"]
-    best = min(tied, key=lambda each: (each.mode.changes, _median(each)))
+    unbeaten = [a for a in allowed if all(_standing(a, b) != "slower" for b in allowed)]
+    best = min(unbeaten, key=lambda each: (each.mode.changes, _median(each)), default=fastest)
+    best = fastest if _is_undecided(fastest) else best
     advice.mode, advice.code = best.mode.name, code_for(best.mode, kind, contest.step)
     advice.accuracy_measured = best.error is not None
     advice.reason = " ".join(_reasons(contest, best, fastest, sound, tolerance))
@@ -83,14 +84,19 @@ def _add_speed(row: Row, timing: Timing, contest: Contest) -> None:
         row.setup_seconds = max(timing.first_seconds - seconds, 0.0)
     baseline = _baseline(contest)
     row.speedup = _median(baseline) / seconds
-    row.standing = "baseline" if timing is baseline else _standing(timing, baseline)
+    if timing is baseline:
+        row.standing = "baseline"
+    elif not _is_undecided(timing):
+        row.standing = _standing(timing, baseline)
 
 
 def _reasons(
     contest: Contest, best: Timing, fastest: Timing, sound: list[Timing], tolerance: float
 ) -> list[str]:
     baseline, reasons = _baseline(contest), []
-    if _standing(best, baseline) == "faster":
+    if _is_undecided(best) and len(sound) > 1:
+        reasons.append("It had the best time, but in too few rounds to rule out noise.")
+    elif _standing(best, baseline) == "faster":
         verb = "Predicted to be" if best.predicted else "It is"
         speedup = _median(baseline) / _median(best)
         reasons.append(f"{verb} {speedup:.2f}x as fast as {baseline.mode.name}.")
@@ -113,6 +119,10 @@ def _reasons(
 
 def _is_timed(timing: Timing) -> bool:
     return bool(timing.seconds or timing.predicted)
+
+
+def _is_undecided(timing: Timing) -> bool:
+    return 0 < len(timing.seconds) < FEWEST_ROUNDS
 
 
 def _is_within(timing: Timing, tolerance: float) -> bool:

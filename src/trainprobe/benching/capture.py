@@ -17,7 +17,9 @@ from trainprobe.data.trial import Target
 from trainprobe.jobs.batches import map_leaves, tensors_in
 from trainprobe.launch.run import Outcome, run_target
 
-_INFERENCE_CALLS = 20  # with no optimizer in sight, this many show that it does not train
+# With no optimizer in sight, this many calls show that the program does not train.
+_CALLS_WITHOUT_GRADIENTS = 20
+_CALLS_WITH_GRADIENTS = 200
 
 
 class _Seen(BaseException):
@@ -32,15 +34,15 @@ class Captured:
     optimizer: torch.optim.Optimizer | None = None
 
 
-def capture(target: Target, device: str, train: bool | None) -> tuple[Captured | None, Outcome]:
+def capture(target: Target, device: str) -> tuple[Captured | None, Outcome]:
     """The largest model of the first step. None if the program failed, or called no module."""
-    spy = _Spy(train)
+    spy = _Spy()
     with spy.installed():
         outcome = run_target(target, device=device)
     if spy.best is None or (outcome.ending != "finished" and not spy.done):
         return None, outcome
     found = spy.best
-    found.model = _unwrapped(found.model)
+    found.model = unwrapped(found.model)
     weights = {id(weight) for weight in found.model.parameters()}
     for optimizer in spy.optimizers:
         own = any(id(p) in weights for group in optimizer.param_groups for p in group["params"])
@@ -50,11 +52,10 @@ def capture(target: Target, device: str, train: bool | None) -> tuple[Captured |
 
 
 class _Spy:
-    def __init__(self, train: bool | None) -> None:
+    def __init__(self) -> None:
         self.best: Captured | None = None
         self.optimizers: list[torch.optim.Optimizer] = []
         self.done = False
-        self._train = train
         self._rank: tuple[bool, int, bool] = (False, -1, False)
         self._calls = 0
         self._busy = False  # inside a model, or recomputing part of one
@@ -79,7 +80,7 @@ class _Spy:
         size = sum(weight.numel() for weight in module.parameters())
         learns = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
         # A training call outranks a teacher's, a summary's and a sanity check's.
-        rank = (learns and self._train is not False, size, bool(self.optimizers))
+        rank = (learns, size, bool(self.optimizers))
         better = size and rank > self._rank and any(True for _ in tensors_in((args, kw)))
         arguments = _on_host((args, kw)) if better else None  # before the model can change them
         with self._inside():
@@ -87,7 +88,8 @@ class _Spy:
         if arguments is not None:
             self.best, self._rank = Captured(module, arguments), rank
         self._calls += bool(size)
-        if self._calls >= _INFERENCE_CALLS and not (self.optimizers or learns):
+        enough = _CALLS_WITH_GRADIENTS if learns else _CALLS_WITHOUT_GRADIENTS
+        if self._calls >= enough and not self.optimizers:
             self._stop()
         return output
 
@@ -137,11 +139,11 @@ def _on_host(arguments: Arguments) -> Arguments:
     return map_leaves(copied, arguments)
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
+def unwrapped(model: nn.Module) -> nn.Module:
     """Without the program's own compiling, replicating and autocast, which modes decide."""
     if "_original_forward" in vars(model):  # accelerate's mixed precision
         model.forward = vars(model).pop("_original_forward")  # type: ignore[method-assign]
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(model.module)
+        return unwrapped(model.module)
     inner = dict(model.named_children()).get("_orig_mod")
-    return model if inner is None else _unwrapped(inner)
+    return model if inner is None else unwrapped(inner)

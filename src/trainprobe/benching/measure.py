@@ -20,7 +20,8 @@ _REPEATABLE = 1e-4  # two strict passes differ by less, unless the model draws r
 
 def measure(session: Session, workload: Workload, contest: Contest) -> None:
     """Fill in the contest's timings."""
-    torch.compiler.reset()  # or its limit on recompiling would soon leave `compile` eager
+    if any(timing.mode.compile for timing in contest.timings):
+        torch.compiler.reset()  # every entry that earlier contests left is a guard to check
     reference = _reference(session, workload, contest)
     with ExitStack() as lanes:
         entrants = []

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprobe.benching.capture import Captured
+from trainprobe.benching.capture import Captured, unwrapped
 from trainprobe.benching.cases import BUILT_IN
 from trainprobe.benching.live import Arguments, Live
 from trainprobe.data.timings import Step
@@ -53,11 +53,11 @@ def from_case(name: str, device: str, train: bool | None) -> Subject:
 
 
 def from_live(name: str, live: Live, device: str, train: bool | None) -> Subject:
-    function = live.function
-    model = function if isinstance(function, nn.Module) else _Function(function, live.tensors)
+    given = live.function
+    model = unwrapped(given) if isinstance(given, nn.Module) else _Function(given, live.tensors)
     subject = _from_call(name, Captured(model, live.arguments), device, bool(train))
     subject.held = live.tensors
-    if train is None and model is not function:
+    if train is None and isinstance(model, _Function):
         subject.step = "call"
     return subject
 

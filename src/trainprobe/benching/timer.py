@@ -12,7 +12,7 @@ from trainprobe.analysis.ties import FEWEST_ROUNDS
 Clock = Callable[[], float]
 Turn = Callable[[], float | None]  # one block's seconds per call; None drops out
 
-_ROUNDS = 25  # that blocks are sized for
+_ROUNDS = 50  # that blocks are sized for
 _LONGEST_BLOCK = 0.1  # seconds; longer ones would only mean fewer rounds
 _SHORTEST_BLOCK = 0.002
 _REWARM_BELOW = 0.25  # a slower call hardly notices what its rivals left in the caches

@@ -19,6 +19,7 @@ from trainprobe.jobs.training import WEIGHT_DTYPES, State
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _MOST_SKIPS = 32
+_RECOMPILES = 64
 
 
 class Workload:
@@ -60,11 +61,15 @@ class Workload:
     def state_for(self, mode: Mode) -> State:
         state = self.state
         precision = "fp32" if mode.precision == "default" else mode.precision
+        model: Any = self.model
+        if mode.compile:  # modes share a cache, and past its limit torch silently runs eagerly
+            torch.compiler.config.recompile_limit = _RECOMPILES
+            model = torch.compile(model, dynamic=False)
         scaled = precision == "fp16" and self.step == "training"
         return replace(
             state,
             flags=replace(state.flags, precision=precision),
-            model=torch.compile(self.model, dynamic=False) if mode.compile else self.model,  # type: ignore[arg-type]
+            model=model,
             scaler=torch.amp.GradScaler(state.device, enabled=scaled),
         )
 

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
 
 from trainprobe.data.bench import BenchResult, Comparison, Recommendation, Row
 from trainprobe.reports import markup
@@ -21,7 +23,7 @@ def show_bench(result: BenchResult) -> RenderableType:
     parts: list[RenderableType] = [plain(_title(result), "bold")]
     shown: list[list[str]] = []
     for advice, rows in _contests(result):
-        parts += [plain("\n" + _heading(rows[0]), "bold"), table(*_figures(rows))]
+        parts += [plain("\n" + _heading(rows[0]), "bold"), _table(rows)]
         lines = [(f"  {mode}", "yellow", text) for mode, text in _remarks(rows)]
         lines.append(
             (f"  {_choice(advice)}", "bold green" if advice.mode else "red", advice.reason)
@@ -79,6 +81,19 @@ def _contests(result: BenchResult) -> Iterator[tuple[Recommendation, list[Row]]]
 
 def _heading(row: Row) -> str:
     return f"{row.case}, batch {row.batch_size}, {row.step}, {row.basis} on {row.device}"
+
+
+def _table(rows: list[Row]) -> RenderableType:
+    """Set tightly, with headers on two lines, so that it fits in 80 columns."""
+    headers, lines = _figures(rows)
+    grid = Table(box=None, header_style="bold", pad_edge=False, collapse_padding=True)
+    grid.add_column(headers[0], no_wrap=True)
+    for header in headers[1:]:
+        stacked = header.replace("/", "\n/").replace("-", "\n-")
+        grid.add_column(stacked, justify="right", overflow="fold")
+    for cells in lines:
+        grid.add_row(*map(plain, cells))
+    return Padding(grid, (0, 0, 0, 2), expand=False)
 
 
 def _figures(rows: list[Row]) -> tuple[list[str], list[list[str]]]:

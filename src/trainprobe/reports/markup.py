@@ -11,7 +11,7 @@ _SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#@!]|:(?=//)|(?<=www)\.|^[-+=]|(?<=\d)[.
 
 def escape(text: object) -> str:
     """One line that shows as it is, also in a table's cell."""
-    return _SPECIAL.sub(r"\\\g<0>", " ".join(plain(text).plain.split()))
+    return _SPECIAL.sub(r"\\\g<0>", plain(" ".join(str(text).split())).plain.strip())
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> str:

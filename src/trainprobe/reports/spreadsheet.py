@@ -25,5 +25,5 @@ def _cell(value: object) -> object:
     if value is None or isinstance(value, int | float):
         return value
     # A reader that splits at semicolons does not see a quote that opens in mid-line.
-    pieces = " ".join(plain(value).plain.split()).split(";")
+    pieces = plain(" ".join(str(value).split())).plain.split(";")
     return ";".join(f"'{p}" if p.lstrip('" ').startswith(_FORMULA_STARTS) else p for p in pieces)
