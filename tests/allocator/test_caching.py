@@ -16,7 +16,7 @@ def cache(cuda: CachingAllocator, *sizes_mib: int) -> None:
 
 
 def segments_mib(cuda: CachingAllocator) -> list[float]:
-    """Oldest first."""
+    """From the highest address, which is the oldest segment."""
     return [segment["total_size"] / MIB for segment in reversed(cuda.segments())]
 
 
@@ -94,7 +94,7 @@ def test_expandable_segment_unmaps_and_refills_interior_pages() -> None:
     cuda.empty_cache()
     assert segments_mib(cuda) == [20, 20]
     assert cuda.malloc(25 * MIB).address == first.address + 10 * MIB
-    assert segments_mib(cuda) == [40, 20]
+    assert segments_mib(cuda) == [20, 40]
 
 
 def test_expandable_segment_keeps_its_growing_end_free() -> None:

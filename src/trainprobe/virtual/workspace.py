@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from trainprobe.data.activity import Operator
+from trainprobe.hardware.measurements import workspace_share
 from trainprobe.virtual.card import card
 from trainprobe.virtual.layouts import round_up
 
@@ -19,6 +20,7 @@ _SMALLEST = 1 << 20  # the step after this is a kernel that needs none
 _IMAGE_CHANNELS = 4  # up to here, a direct kernel beats tensor cores
 _WINOGRAD_CHANNELS = 128  # from here, the transforms are worth a pass of their own
 _TENSOR_CORES_SINCE = {"float16": (7, 0), "bfloat16": (8, 0), "float32": (8, 0)}
+_PRECISIONS = {"float16": "fp16", "bfloat16": "bf16", "float64": "fp64"}
 _SEARCH = (
     "With cudnn.benchmark, the first call of each convolution borrows free memory to time its "
     "kernels and then empties the cache. That brief peak cannot fail, and is left out."
@@ -66,7 +68,7 @@ def borrow(layer: Convolution) -> None:
         return
     key = (layer, _has_tensor_cores(layer.dtype))
     is_new = key not in card.workspaces
-    size = preferred_size(*key) if is_new else card.workspaces[key]
+    size = _first_size(*key) if is_new else card.workspaces[key]
     if is_new and cudnn.benchmark:
         card.assume(_SEARCH)
         card.ledger.allocator.empty_cache()
@@ -77,7 +79,18 @@ def borrow(layer: Convolution) -> None:
         size = size // 2 if size > _SMALLEST else 0
     card.workspaces[key] = size
     if is_new:
-        card.estimate(size, "the size of cuDNN's convolution workspace")
+        card.estimate(max(size, _SMALLEST), "the size of cuDNN's convolution workspace")
+
+
+def _first_size(layer: Convolution, tensor_cores: bool) -> int:
+    """On a calibrated card, a plain layer takes after the most similar one that was measured."""
+    precision = _PRECISIONS.get(layer.dtype, "tf32" if tensor_cores else "fp32")
+    is_plain = not layer.strided and layer.weight[1] == layer.input[1] > _IMAGE_CHANNELS
+    if is_plain and card.gpu.workspaces:
+        kind = layer.computes, precision, layer.channels_last
+        if (share := workspace_share(card.gpu, *kind, layer.weight)) is not None:
+            return round(share * sum(map(math.prod, (layer.input, layer.output, layer.weight))))
+    return preferred_size(layer, tensor_cores)
 
 
 def preferred_size(layer: Convolution, tensor_cores: bool) -> int:
