@@ -27,7 +27,7 @@ def main(target: Target, device: str) -> None:
 def run(state: State) -> None:
     """Take `--steps` real updates, or that many forward passes under `--inference`."""
     flags = state.flags
-    name = type(state.model).__name__
+    name = type(getattr(state.model, "module", state.model)).__name__
     print(f"{name} on {state.device}, batch size {flags.batch_size}, {flags.precision}")
     if flags.inference:
         for _ in range(flags.steps):

@@ -13,7 +13,7 @@ from trainprobe.jobs.checkpointing import repeated_blocks
 from trainprobe.jobs.flags import Flags
 
 
-class _Replica(DistributedDataParallel):
+class Replica(DistributedDataParallel):
     """A Job's own loss may use the model's attributes."""
 
     def __getattr__(self, name: str) -> Any:
@@ -37,12 +37,12 @@ def distribute(model: nn.Module, flags: Flags, kind: str, dtype: torch.dtype | N
     model.to(kind)
     if flags.inference:
         return model
-    return _Replica(model, device_ids=[local_rank] if kind == "cuda" else None)
+    return Replica(model, device_ids=[local_rank] if kind == "cuda" else None)
 
 
 def accumulating(model: nn.Module, is_last: bool) -> AbstractContextManager[Any]:
     """DDP averages the gradients only in the last backward pass of a step. Its forward decides."""
-    return model.no_sync() if isinstance(model, _Replica) and not is_last else nullcontext()
+    return model.no_sync() if isinstance(model, Replica) and not is_last else nullcontext()
 
 
 def _shard(model: nn.Module, kind: str, dtype: torch.dtype | None) -> nn.Module:

@@ -1,0 +1,73 @@
+import pytest
+
+from trainprobe.data.activity import Operator
+from trainprobe.data.world import COLLECTIVE
+from trainprobe.errors import UsageError
+from trainprobe.hardware.catalogue import find_gpus
+from trainprobe.questions.setup import Where, make_target
+from trainprobe.timing.collectives import collective_seconds
+from trainprobe.trials.environment import visible_gpus
+
+JOB = "torchvision:resnet18"
+
+
+def worlds(**options):
+    return [trial.world for trial in Where(gpu="t4", **options).trials(make_target(JOB))]
+
+
+def test_each_count_gets_the_ranks_that_it_has():
+    found = worlds(nproc="8, 2", nodes=2, ranks=[3, 9], network="400Gbps")
+    assert [(world.size, world.ranks) for world in found] == [(4, (0, 3)), (16, (0, 3, 9))]
+    assert found[0].network_bytes_per_second == 50e9
+    assert worlds(nproc=2, nodes=2, network="50 GB/s")[0].network_bytes_per_second == 50e9
+    assert worlds() == [None]
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"nproc": 0}, "whole numbers"),
+        ({"nproc": "2,"}, "whole numbers"),
+        ({"nproc": []}, "whole numbers"),
+        ({"nproc": 512}, "--nodes"),
+        ({"nodes": 2}, "need --nproc"),
+        ({"nproc": 2, "nodes": "1,2"}, "one number"),
+        ({"nproc": 2, "ranks": 2}, "no rank 2"),
+        ({"nproc": 2, "network": "10Gbps"}, "--nodes"),
+        ({"nproc": 2, "nodes": 2, "network": "fast"}, "not a bandwidth"),
+        ({"nproc": 2, "nodes": 2, "network": "0Gbps"}, "not a bandwidth"),
+    ],
+)
+def test_bad_options_are_usage_errors(options, says):
+    with pytest.raises(UsageError, match=says):
+        worlds(**options)
+
+
+def test_options_that_need_another(monkeypatch):
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    with pytest.raises(UsageError, match="--nproc"):
+        Where(gpu="t4").trials(make_target(f"{JOB} --parallel fsdp"))
+    with pytest.raises(UsageError, match="every rank runs"):
+        Where(device="cpu", nproc=2, ranks=1).trials(make_target(JOB))
+    with pytest.raises(UsageError, match="MASTER_ADDR"):
+        Where(device="cpu", nproc=2, nodes=2).trials(make_target(JOB))
+
+
+def test_real_ranks_see_only_gpus_of_the_allocation():
+    allocation = {"CUDA_VISIBLE_DEVICES": "4,5,7"}
+    assert visible_gpus("cuda:1", 2, allocation) == {"CUDA_VISIBLE_DEVICES": "5,7"}
+    assert visible_gpus("cuda", 2, {}) == {"CUDA_VISIBLE_DEVICES": "0,1"}
+    with pytest.raises(UsageError):
+        visible_gpus("cuda", 4, allocation)
+
+
+def test_a_ring_by_hand():
+    [gpu] = find_gpus("a100-80gb")
+
+    def seconds(kind, ranks, nodes):
+        arguments = {"kind": kind, "bytes": 1e9, "ranks": ranks, "nodes": nodes, "network": 10e9}
+        return collective_seconds(Operator(COLLECTIVE, arguments, (), ()), gpu)
+
+    assert seconds("all_gather", 8, 1) == pytest.approx(7 * 2e-6 + 7 / 8 / (0.75 * 300))
+    assert seconds("all_reduce", 8, 1) == 2 * seconds("reduce_scatter", 8, 1)
+    assert seconds("all_gather", 16, 2) == pytest.approx(14 * 2e-6 + 1e-5 + 15 / 16 / 7.5)
