@@ -12,16 +12,29 @@ if TYPE_CHECKING:
     from trainprobe.questions.batch import batch
     from trainprobe.questions.bench import bench
     from trainprobe.questions.calibrate import calibrate
+    from trainprobe.questions.check import check
     from trainprobe.questions.fit import fit
     from trainprobe.questions.plan import plan
 
-__all__ = ["Job", "UsageError", "__version__", "batch", "bench", "calibrate", "fit", "gpus", "plan"]
+__all__ = [
+    "Job",
+    "UsageError",
+    "__version__",
+    "batch",
+    "bench",
+    "calibrate",
+    "check",
+    "fit",
+    "gpus",
+    "plan",
+]
 
 # Workers and their children import this package too, and need none of these.
 _LAZY = {
     "batch": "trainprobe.questions.batch:batch",
     "bench": "trainprobe.questions.bench:bench",
     "calibrate": "trainprobe.questions.calibrate:calibrate",
+    "check": "trainprobe.questions.check:check",
     "fit": "trainprobe.questions.fit:fit",
     "gpus": "trainprobe.hardware.catalogue:all_gpus",
     "plan": "trainprobe.questions.plan:plan",

@@ -34,7 +34,7 @@ class Job:
             the outputs.
         optimizer: `optimizer(params)` builds the optimizer. By default, AdamW.
         save: `save(state, path)` writes your own checkpoint of `state.model`, `state.optimizer`,
-            `state.scaler` and `state.updates`, for `check` to test.
+            `state.scaler`, `state.updates` and the random state, for `check` to test.
         load: `load(state, path)` restores that checkpoint into `state`.
         samples: The size of the data set.
         tokenizer: `tokenizer()` loads the tokenizer, for `check` to try awkward text.

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from trainprobe.cli import batch, bench, calibrate, fit, gpus, plan
+from trainprobe.cli import batch, bench, calibrate, check, fit, gpus, plan
 from trainprobe.errors import UsageError
 from trainprobe.version import __version__
 
@@ -17,6 +17,7 @@ _TAKES_TARGET = {"allow_interspersed_args": False, "ignore_unknown_options": Tru
 app.command("fit", context_settings=_TAKES_TARGET)(fit.command)
 app.command("batch", context_settings=_TAKES_TARGET)(batch.command)
 app.command("plan", context_settings=_TAKES_TARGET)(plan.command)
+app.command("check", context_settings=_TAKES_TARGET)(check.command)
 app.command("bench", context_settings=_TAKES_TARGET)(bench.command)
 app.command("gpus")(gpus.command)
 app.command("calibrate")(calibrate.command)

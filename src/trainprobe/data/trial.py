@@ -35,6 +35,7 @@ class Trial:
     target: Target
     gpu: Gpu | None = None
     device: str | None = None
+    disguise: str = "cuda"  # the device type that the virtual GPU answers to, or "mps"
     world: World | None = None  # None is a plain process, without torchrun
     memory_bytes: int | None = None  # --memory: less than the device really has
     capped: bool = True  # False lifts the simulated capacity, to learn how much is needed

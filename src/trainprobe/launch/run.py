@@ -11,6 +11,7 @@ import inspect
 import linecache
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
@@ -39,12 +40,17 @@ class Outcome:
 
 
 def run_target(
-    target: Target, *, transform: Transform | None = None, device: str = "cpu"
+    target: Target,
+    *,
+    transform: Transform | None = None,
+    device: str = "cpu",
+    job_main: Callable[[Target, str], None] | None = None,
 ) -> Outcome:
     """Run the target to its end. It keeps `__main__`, sys.argv and sys.path afterwards.
 
     `transform(tree, filename)` rewrites the main program and the user's own modules.
-    `device` is where a job runs. UsageError passes through.
+    `device` is where a job runs, and `job_main` replaces its built-in loop.
+    UsageError passes through.
     """
     pid = os.getpid()
     sys.dont_write_bytecode = True
@@ -62,7 +68,7 @@ def run_target(
         elif target.kind == "notebook":
             _run_notebook(target, transform)
         else:
-            _run_job(target, device)
+            _run_job(target, device, job_main)
     except UsageError:
         raise
     except SystemExit as request:
@@ -156,10 +162,10 @@ def _run_notebook(target: Target, transform: Transform | None) -> None:
             importlib.import_module("asyncio").run(result)
 
 
-def _run_job(target: Target, device: str) -> None:
+def _run_job(target: Target, device: str, main: Callable[[Target, str], None] | None) -> None:
     loop = importlib.import_module("trainprobe.jobs.loop")  # imports torch
     sys.argv[:] = [target.name]
-    loop.main(target, device)
+    (main or loop.main)(target, device)
 
 
 def _status(error: BaseException | None) -> int:

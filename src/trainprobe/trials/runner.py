@@ -84,7 +84,7 @@ class Runner:
     def _run(self, trial: Trial, scratch: Path, mailbox: Path) -> Record:
         environment = worker_environment(trial.device, os.environ)
         plan = plan_imports(trial.target) if can_fork(trial.device) else Plan()
-        server = self._server(trial.device, environment, plan)
+        server = self._server(trial, environment, plan)
         changes = {
             name: environment.get(name)
             for name in environment.keys() | server.environment.keys()
@@ -104,15 +104,16 @@ class Runner:
             watch.kill()
             raise
 
-    def _server(self, device: str | None, environment: dict[str, str], plan: Plan) -> Connection:
-        server = self._servers.get(device)
+    def _server(self, trial: Trial, environment: dict[str, str], plan: Plan) -> Connection:
+        key = trial.device or f"virtual {trial.disguise}"
+        server = self._servers.get(key)
         if server is not None:
             imported_too_much = plan.exact and not server.preloaded <= set(plan.statements)
             if server.status() is None and not imported_too_much:
                 return server
             server.close()
-        self._servers[device] = Connection(self._folder(), environment, can_fork(device))
-        return self._servers[device]
+        self._servers[key] = Connection(self._folder(), environment, can_fork(trial.device))
+        return self._servers[key]
 
     def _folder(self) -> Path:
         if self._root is None:

@@ -15,6 +15,7 @@ from trainprobe.virtual.card import card
 # What a CPU build claims to be: the versions that torch's default wheels ship with.
 _CUDA_VERSION = "13.0"
 _CUDNN_VERSION = 92400
+_BUS_BITS = 384
 _SILENT = (
     "init", "_lazy_init", "ipc_collect", "_sleep", "set_sync_debug_mode",
     "reset_peak_host_memory_stats", "reset_accumulated_host_memory_stats",
@@ -23,15 +24,21 @@ _SILENT = (
 _SENSORS = ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate")
 
 
-def install() -> None:
+def all_functions() -> dict[str, Any]:
     functions = _device_functions() | _memory_functions() | generators.functions()
     functions |= dict.fromkeys(_SILENT, _nothing) | dict.fromkeys(_SENSORS, lambda device=None: 0)
+    return functions
+
+
+def install() -> None:
+    functions = all_functions()
     # The other functions of these modules are built on the ones that are replaced.
     cuda: Any = torch.cuda
     for module in (cuda, cuda.memory, cuda.random, cuda.streams, cuda.graphs):
         for name, function in functions.items():
             if hasattr(module, name):
                 setattr(module, name, function)
+    cuda.CUDAGraph.__new__ = _refuse_graphs
     cuda.default_generators = (card.generator,) * 64
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         setattr(cuda.nvtx, name, _nothing)
@@ -94,6 +101,9 @@ def _properties(device: Any = None) -> SimpleNamespace:
         total_memory=card.ledger.total,
         multi_processor_count=gpu.sm_count,
         L2_cache_size=gpu.l2_bytes or 0,
+        # Catalogued as one figure. Programs multiply these two to get it back.
+        memory_bus_width=_BUS_BITS,
+        memory_clock_rate=round((gpu.memory_bytes_per_second or 0) * 4 / _BUS_BITS / 1000),
         warp_size=32,
         max_threads_per_multi_processor=1024 if gpu.capability == (7, 5) else 2048,
         regs_per_multiprocessor=65536,

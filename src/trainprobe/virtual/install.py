@@ -16,9 +16,12 @@ from trainprobe.virtual import (
     generators,
     hollow,
     kernels,
+    mps_api,
     native,
     recurrent,
+    sparse,
     storages,
+    tooling,
 )
 from trainprobe.virtual.card import card
 
@@ -40,5 +43,9 @@ def install(gpu: Gpu, memory: int | None = None, capped: bool = True, real: bool
     backend.register(card.kind)
     for part in (kernels, composites, attention, recurrent, autocast, engine):
         part.install()
-    for part in (disguise, storages, hollow, checkpoints, generators, native, cuda_api, distributed):
+    for part in (disguise, storages, hollow, checkpoints, generators, native):
+        part.install()
+    (mps_api if card.kind == "mps" else cuda_api).install()
+    distributed.install()
+    for part in (sparse, tooling):
         part.install()

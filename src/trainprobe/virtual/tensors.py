@@ -93,6 +93,8 @@ def point(
 
 def new_tensor(layout: Layout) -> torch.Tensor:
     shape, stride, dtype, nbytes = layout
+    if dtype is torch.float64 and card.kind == "mps":
+        raise TypeError("MPS has no float64. Convert the tensor to float32 before moving it there.")
     return point(_create((0,), dtype), new_storage(nbytes), 0, shape, stride)
 
 

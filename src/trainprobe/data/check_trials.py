@@ -1,0 +1,97 @@
+"""What the trials of `check` are told, and what they find."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from trainprobe.data.checks import CHECKS, Check, CheckResult, Probe, Reload
+
+KEPT = "kept"  # the folder, in a scratch, of the files that --keep copies
+
+# In the order in which a difference in one would cause a difference in the next.
+Kind = Literal[
+    "weights", "optimizer", "scheduler", "scaler", "batch", "buffers", "loss", "copy", "random"
+]
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """A trained model, as another process can recognise it."""
+
+    label: str
+    signature: str
+    stem: str  # of its files
+    reload: Reload
+
+
+@dataclass(frozen=True)
+class Orders:
+    checks: tuple[str, ...] = CHECKS
+    steps: int | None = None
+    ignore: tuple[str, ...] = ()
+    exporter: str = "auto"
+    opset: int | None = None
+    dynamic: tuple[tuple[str, int], ...] = ()  # (input, axis); "" is the first input
+    texts: tuple[str, ...] = ()
+    keep: bool = False
+    seed: int = 0  # given from outside, for programs that set none
+    # Finding where values stop being finite:
+    trace_from: int = 0  # backward passes to let go by
+    # Reloading:
+    saved: tuple[SavedModel, ...] = ()
+    folder: str = ""  # the training run's scratch; sharing it would let a script resume by itself
+    shift_seeds: bool = False
+    longest: int | None = None
+    # Resuming:
+    role: Literal["straight", "interrupted", "resumed"] = "straight"
+    checkpoints: tuple[str, ...] = ()  # the paths that the resume arguments name
+    stop_at: int | None = None  # the optimizer step, counted from 0, before which to stop
+
+
+@dataclass
+class Trained:
+    """The findings of the training run."""
+
+    result: CheckResult = field(default_factory=lambda: CheckResult(checks=[]))
+    versions: dict[str, str] = field(default_factory=dict)
+    concluded: bool = False  # the training was judged, whatever happened afterwards
+    trace_from: int | None = None  # set when a traced run could say where a NaN began
+    saved: list[SavedModel] = field(default_factory=list)
+    unsaved: list[Check] = field(default_factory=list)  # for models that got no further
+    longest: int | None = None  # tokens that the main model takes
+
+
+class Origin(NamedTuple):
+    """Where a value stopped being finite."""
+
+    sentence: str
+    is_overflow: bool = False  # of a scaled fp16 gradient, which a smaller scale would cure
+
+
+@dataclass
+class Reloaded:
+    checks: dict[str, Check] = field(default_factory=dict)  # by stem
+    differences: dict[str, float | None] = field(default_factory=dict)
+    probes: list[Probe] = field(default_factory=list)
+    diverged: str = ""  # a probe's loss was not finite
+
+
+class Mark(NamedTuple):
+    """Enough of a value to tell whether it differs, and by about how much."""
+
+    digest: int
+    form: str  # a tensor's dtype and shape; any other value itself
+    sample: tuple[float, ...] = ()
+
+
+Snapshot = dict[tuple[Kind, str], Mark]
+
+
+@dataclass
+class Timeline:
+    """The state of a run just before each optimizer step, from its first checkpoint on."""
+
+    snapshots: dict[int, Snapshot] = field(default_factory=dict)  # by steps taken so far
+    saves: list[int] = field(default_factory=list)  # steps taken when a wanted checkpoint was made
+    written: list[str] = field(default_factory=list)
+    drawn: list[str] = field(default_factory=list)  # the generators that training draws from
+    steps: int = 0
