@@ -62,7 +62,10 @@ def read_json(path: str | os.PathLike[str]) -> Any:
     try:
         return json.loads(text, object_pairs_hook=pairs)
     except ValueError as error:
-        raise UsageError(f"{path} is not valid JSON: {error}.") from None
+        line = text.split("\n")[getattr(error, "lineno", 1) - 1].strip()
+        hint = f"Check {line[:80]!r}; JSON has no comments, fences or trailing commas."
+        cause = f"{error}. {hint}" if text.strip() else "it is empty."
+        raise UsageError(f"{path} is not valid JSON: {cause}") from None
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply to be read.") from None
 

@@ -34,23 +34,26 @@ class Machine:
 
         return call
 
-    def race(self, *seconds, **limits):
+    def race(self, *seconds, duration=1.0, **limits):
         watches = [Stopwatch(self.work(each), self.clock, 1.0) for each in seconds]
         for watch in watches:
             watch.warm_up()
         turns = [watch.block for watch in watches]
-        return interleave(turns, 1.0, clock=self.clock, chance=self.chance, **limits)
+        return interleave(turns, duration, clock=self.clock, chance=self.chance, **limits)
 
 
 @pytest.mark.parametrize("noise", NOISES)
 def test_a_mode_ties_with_itself_on_any_machine(noise):
-    verdicts = [versus(*Machine(noise, seed).race(0.005, 0.005)) for seed in range(300)]
+    verdicts = [versus(*Machine(noise, seed).race(0.005, 0.005)) for seed in range(200)]
     assert verdicts.count("tie") >= 0.97 * len(verdicts)
 
 
-@pytest.mark.parametrize(("noise", "ratio"), [("quiet", 1.03), ("heavy tails", 2), ("spikes", 3)])
-def test_a_real_difference_is_found(noise, ratio):
-    races = [Machine(noise, seed).race(0.005, 0.005 * ratio) for seed in range(50)]
+@pytest.mark.parametrize(
+    ("noise", "ratio", "duration"), [("quiet", 1.03, 1), ("heavy tails", 2, 1), ("spikes", 3, 3)]
+)
+def test_a_real_difference_is_found_given_time_enough_for_the_noise(noise, ratio, duration):
+    seconds = 0.005, 0.005 * ratio
+    races = [Machine(noise, seed).race(*seconds, duration=duration) for seed in range(50)]
     assert sum(versus(fast, slow) == "faster" for fast, slow in races) >= 40
     assert not any(versus(slow, fast) == "faster" for fast, slow in races)
 

@@ -142,7 +142,7 @@ def _on_host(arguments: Arguments) -> Arguments:
 def unwrapped(model: nn.Module) -> nn.Module:
     """Without the program's own compiling, replicating and autocast, which modes decide."""
     if "_original_forward" in vars(model):  # accelerate's mixed precision
-        model.forward = vars(model).pop("_original_forward")  # type: ignore[method-assign]
+        model.forward = vars(model).pop("_original_forward")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
     inner = dict(model.named_children()).get("_orig_mod")

@@ -8,7 +8,7 @@ import io
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
@@ -19,6 +19,13 @@ from trainprobe.jobs.batches import tensors_in
 from trainprobe.jobs.live import host_copy
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Stored(NamedTuple):
+    values: torch.Tensor  # on the CPU
+    moves: bool  # to the device
+    is_parameter: bool
+    learns: bool
 
 
 @dataclass
@@ -50,14 +57,14 @@ def pack(function: Callable[..., Any], inputs: Any) -> bytes:
 
 def unpack(payload: bytes, device: str) -> Live:
     function, arguments = pickle.loads(payload)
-    loaded, tensors = _load(*function, device)
-    inputs, _ = _load(*arguments, "cpu")
+    loaded, tensors = _load(function, device)
+    inputs, _ = _load(arguments, "cpu")
     for tensor in tensors_in(inputs):
         tensor.requires_grad_(False)
     return Live(loaded, inputs, tensors)
 
 
-def _dump(value: Any) -> tuple[bytes, list[tuple[torch.Tensor, bool, bool, bool]]]:
+def _dump(value: Any) -> tuple[bytes, list[_Stored]]:
     stream = io.BytesIO()
     found: dict[int, tuple[int, torch.Tensor]] = {}
 
@@ -73,7 +80,7 @@ def _dump(value: Any) -> tuple[bytes, list[tuple[torch.Tensor, bool, bool, bool]
     # Beside tensors on an accelerator, those on the CPU are there on purpose.
     all_move = all(tensor.is_cpu for _, tensor in found.values())
     return stream.getvalue(), [
-        (
+        _Stored(
             host_copy(tensor.detach()),
             all_move or not tensor.is_cpu,
             isinstance(tensor, nn.Parameter),
@@ -83,9 +90,8 @@ def _dump(value: Any) -> tuple[bytes, list[tuple[torch.Tensor, bool, bool, bool]
     ]
 
 
-def _load(
-    stream: bytes, stored: list[tuple[torch.Tensor, bool, bool, bool]], device: str
-) -> tuple[Any, list[torch.Tensor]]:
+def _load(dumped: tuple[bytes, list[_Stored]], device: str) -> tuple[Any, list[torch.Tensor]]:
+    stream, stored = dumped
     tensors, moved = [], []
     for values, moves, is_parameter, learns in stored:
         tensor = values.to(device) if moves else values

@@ -152,14 +152,15 @@ def _run(runner: Runner, trial: Trial) -> Record:
         found = record.findings = record.findings or Findings()
         found.contests[:0], found.warnings[:0] = finished.contests, finished.warnings
         found.assumptions[:0] = finished.assumptions
-        if found.running in (None, *order.fatal) or record.ending in ("finished", "timeout"):
+        culprit = found.running
+        if culprit is None or culprit in order.fatal or record.ending in ("finished", "timeout"):
             return record
         status: Status = "oom" if record.ending == "host-memory" else "failed"
         finished = found
         order = replace(
             order,
             done=frozenset((each.case, each.batch_size) for each in found.contests),
-            fatal={**order.fatal, found.running: (status, record.detail)},
+            fatal={**order.fatal, culprit: (status, record.detail)},
         )
 
 

@@ -28,7 +28,10 @@ def read_earlier(path: str | os.PathLike[str]) -> Earlier:
         except ValueError as error:
             raise UsageError(f"{path}, row {number}: {error}. The least is {_FORM}") from None
         else:
-            rows += [row] if row else []
+            if row is not None:
+                rows.append(row)
+            elif "status" not in entry:
+                warnings.append(f"Row {number} of {path} has no time, and is left out.")
     if not rows:
         raise UsageError(" ".join([f"{path} has no timed row to compare with.", *warnings[:1]]))
     environment = data.get("environment")
@@ -37,7 +40,7 @@ def read_earlier(path: str | os.PathLike[str]) -> Earlier:
     return Earlier(
         rows,
         target if isinstance(target, str) else None,
-        {key: str(value).strip() for key, value in facts if value is not None},
+        {key: str(value).strip() for key, value in facts if value not in (None, "")},
         warnings,
     )
 
