@@ -1,0 +1,160 @@
+"""Searches over small scripts on the virtual GPU."""
+
+import pytest
+
+from trainprobe import UsageError
+from trainprobe.data.trial import Target
+from trainprobe.questions.assess import assess
+from trainprobe.questions.batch import Limits, check_target, search_all
+from trainprobe.questions.fit import assess_all
+from trainprobe.questions.placeholder import with_size
+
+# About 8 MiB for each sample, so a batch of some tens fills 1 GiB.
+MODEL = """
+    import sys, torch
+    from torch import nn
+    N = int(sys.argv[1].removeprefix("batch="))
+    model = nn.Sequential(nn.Linear(64, 1024), nn.ReLU(), nn.Linear(1024, 1)).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step(n):
+        optimizer.zero_grad()
+        model(torch.empty(n, 640, 64, device="cuda")).sum().backward()
+        optimizer.step()
+"""
+STEPS = """
+    for _ in range(3):
+        step(N)
+"""
+
+
+@pytest.fixture
+def find(runner, script, trial):
+    def find(*parts, memory="1GiB", word="{batch}", **limits):
+        first = trial([script(MODEL, *parts), word], memory)
+        result = search_all(runner, [first], Limits(**limits))
+        return result.results[0], result.exit_status
+
+    return find
+
+
+def test_the_size_fits_and_the_next_does_not(find, runner, trial):
+    answer, status = find(STEPS, word="batch=:batch:")
+    size = answer.batch_size
+    assert (status, answer.verdict, answer.limited_by) == (0, "fits", "memory")
+    assert answer.command_line == f"python train.py batch={size}"
+    same, larger = (assess(runner, trial(f"train.py {n}")).fit for n in (size, size + 1))
+    assert (same.verdict, same.peak_device_bytes) == ("fits", answer.peak_device_bytes)
+    assert larger.verdict in ("tight", "oom")
+
+
+def test_a_fraction_and_a_multiple(find):
+    answer, _ = find(STEPS, memory="2GiB", fraction=0.6, multiple_of=8)
+    peaks = {each.size: each.peak_device_bytes for each in answer.trials}
+    assert answer.limited_by == "fraction" and all(size % 8 == 0 for size in peaks)
+    assert answer.peak_device_bytes <= 0.6 * 2**31 < peaks[answer.batch_size + 8]
+
+
+def test_the_users_maximum(find):
+    answer, _ = find(STEPS, min=10, max=12)
+    assert (answer.batch_size, answer.limited_by) == (12, "max")
+
+
+@pytest.mark.parametrize(("samples", "drop_last"), [(20, False), (5, True)])
+def test_the_data_set_is_the_limit(find, samples, drop_last):
+    answer, _ = find(f"""
+        for _ in range(2):
+            for x in torch.utils.data.DataLoader(range({samples}), N, drop_last={drop_last}):
+                step(len(x))
+        with torch.no_grad():
+            model(torch.empty(1, 64, device="cuda"))
+    """)
+    assert (answer.batch_size, answer.limited_by) == (samples, "dataset")
+
+
+def test_data_without_a_loader_runs_out(find):
+    answer, _ = find("""
+        for _ in range(3):
+            step(min(N, 20))
+    """)
+    assert (answer.batch_size, answer.limited_by) == (20, "plateau")
+
+
+def test_a_placeholder_that_changes_nothing(find):
+    answer, status = find("N = 4", STEPS)
+    assert (status, answer.batch_size, answer.limited_by) == (3, None, "no-effect")
+    assert answer.verdict == "unknown" and "changes nothing" in answer.reason
+
+
+def test_nothing_fits(find):
+    answer, status = find(
+        "model.register_buffer('table', torch.empty(2**29, device='cuda'))", "\nmodel.cuda()", STEPS
+    )
+    assert (status, answer.batch_size, answer.verdict) == (1, None, "oom")
+    assert "Nothing fits: at 1 " in answer.limit and "are weights (2.00 GiB)" in answer.limit
+
+
+def test_another_error_is_reported_as_itself(find):
+    answer, status = find("raise KeyError('labels')")
+    assert (status, answer.batch_size, answer.limited_by) == (3, None, "error")
+    assert "KeyError" in answer.reason
+
+
+def test_an_error_above_some_size(find):
+    answer, _ = find("assert N <= 16, 'only 16 positions'", STEPS)
+    assert (answer.batch_size, answer.limited_by) == (16, "error")
+    assert "only 16 positions" in answer.limit
+
+
+def test_a_size_that_the_program_halves_has_not_run(find):
+    answer, _ = find(
+        """
+        for _ in range(3):
+            try:
+                step(N)
+            except torch.OutOfMemoryError:
+                N = 2
+        """,
+        multiple_of=200,
+    )
+    assert answer.batch_size is None and "caught an out-of-memory" in answer.trials[0].note
+
+
+def test_an_effective_batch_counts_the_gradients_that_stay(runner, script, trial):
+    script("""
+        import torch, trainprobe
+        def model():
+            layer = torch.nn.Linear(4096, 4096, bias=False, device="cuda")
+            return torch.nn.Sequential(layer, *[torch.nn.Tanh() for _ in range(8)])
+        batch = lambda n: torch.empty(n, 64, 4096, device="cuda")
+        job = trainprobe.Job(model, batch, samples=1000)
+    """)
+    answer = search_all(runner, [trial("train.py:job")], Limits(effective=192)).results[0]
+    size, steps = answer.batch_size, answer.accumulation_steps
+    assert size * steps == 192 and steps > 2 and answer.updates_per_epoch == 6
+    assert answer.command_line == f"train.py:job --batch-size {size} --accumulate {steps}"
+    by_hand = assess(runner, trial(answer.command_line)).fit
+    without = assess(runner, trial(f"train.py:job --batch-size {size}")).fit
+    assert by_hand.verdict == "fits"
+    assert answer.peak_allocated_bytes == pytest.approx(by_hand.peak_allocated_bytes, rel=0.01)
+    assert answer.peak_allocated_bytes > without.peak_allocated_bytes + 2**25
+
+
+def test_where_the_size_goes():
+    marked = Target("script", "t.py", ("--side=3x{batch}x{batch}",), {"N": ":batch:"})
+    assert with_size(marked, 4) == Target("script", "t.py", ("--side=3x4x4",), {"N": "4"})
+    job = Target("job", "hf:gpt2", ("--batch-size", "2", "--steps", "3", "--batch-size=5"))
+    assert with_size(job, 4).args == ("--steps", "3", "--batch-size", "4")
+    assert with_size(Target("job", "hf:gpt2", ("--seq-len", "{batch}")), 4).args[1:] == ("4",)
+
+
+def test_wrong_usage(runner, script, trial):
+    name = script("")
+    with pytest.raises(UsageError, match="Mark the number"):
+        check_target(trial(name).target, Limits())
+    with pytest.raises(UsageError, match="trainprobe batch"):
+        assess_all(runner, [trial([name, "{batch}"])], None)
+    wrong = [{"min": 0}, {"max": 2.5}, {"fraction": 0}, {"min": 9, "max": 15, "multiple_of": 8}]
+    for limits in [*wrong, {"effective": 7, "multiple_of": 2}]:
+        with pytest.raises(UsageError):
+            Limits(**limits)

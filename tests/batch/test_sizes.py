@@ -1,0 +1,88 @@
+"""The pure search, against made-up memory curves."""
+
+import random
+from statistics import mean
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trainprobe.analysis.sizes import Probe, bracket, next_size
+
+
+def run(probe, sizes=range(1, 2**24)):
+    """The answer, and the outcome of every size that was tried."""
+    probes = []
+    while (size := next_size(probes, sizes)) is not None:
+        assert size in sizes and size not in [p.size for p in probes]
+        probes.append(probe(size))
+        assert len(probes) < 100
+    low, _ = bracket(probes)
+    return low.size if low and low.outcome == "good" else None, {p.size: p.outcome for p in probes}
+
+
+def curve(answer, fixed=0.2, power=1.0, noise=0.0, figures=True, seed=0):
+    def probe(size):
+        load = fixed + (1 - fixed) * (size / (answer + 0.5)) ** power
+        load *= 1 + noise * random.Random(size * 1000 + seed).uniform(-1, 1)
+        if load <= 1:
+            return Probe(size, "good", load, fixed * 0.7)
+        return Probe(size, "over", load, fixed * 0.7) if figures else Probe(size, "over")
+
+    return probe
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(
+    answer=st.integers(0, 100_000),
+    fixed=st.floats(0, 0.95),
+    power=st.sampled_from([0.5, 1, 2, 3]),
+    noise=st.sampled_from([0, 0.02, 0.3]),
+    figures=st.booleans(),
+    step=st.sampled_from([1, 8]),
+    last=st.sampled_from([8, 100, 2**24]),
+)
+def test_the_answer_was_run_and_the_next_size_ruled_out(
+    answer, fixed, power, noise, figures, step, last
+):
+    sizes = range(step, last + 1, step)
+    found, tried = run(curve(answer, fixed, power, noise, figures), sizes)
+    if found is None:
+        assert tried[sizes[0]] == "over"
+    else:
+        assert tried[found] == "good"
+        assert found == sizes[-1] or tried[found + step] == "over"
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(["good", "over", "error"]), min_size=1, max_size=60))
+def test_it_ends_whatever_the_outcomes(outcomes):
+    found, tried = run(lambda n: Probe(n, outcomes[n - 1]), range(1, len(outcomes) + 1))
+    assert (found is None) == ("good" not in tried.values())
+    assert found in (None, len(outcomes)) or tried[found + 1] != "good"
+
+
+@pytest.mark.parametrize(("power", "figures", "most"), [(1, True, 5), (2, True, 6), (1, False, 6)])
+def test_few_trials_are_needed(power, figures, most):
+    curves = [curve(n, power=power, noise=0.005, figures=figures, seed=n) for n in range(2, 300, 7)]
+    assert mean(len(run(probe)[1]) for probe in curves) <= most
+
+
+def failing(probe, fails):
+    return lambda size: Probe(size, "error") if fails(size) else probe(size)
+
+
+@pytest.mark.parametrize(
+    ("answer", "fails", "expected"),
+    [
+        (2, lambda n: n == 1, 2),  # batch norm
+        (1, lambda n: n == 1, None),
+        (300, lambda n: n < 32, 300),  # an image too small for the model
+        (300, lambda n: n == 128, 300),  # a last batch of one sample
+        (5000, lambda n: n > 512, 512),  # the longest sequence
+        (300, lambda n: n > 1, 1),  # samples that cannot be stacked
+    ],
+)
+def test_errors_do_not_end_the_search(answer, fails, expected):
+    found, tried = run(failing(curve(answer), fails))
+    assert found == expected and len(tried) <= 9
