@@ -12,11 +12,8 @@ GUESSED_SHAPES = 0.10  # shapes that follow values change as a model learns
 
 def device_range(activity: Activity, peak: Peak) -> tuple[int, int]:
     guessed = any(guess.kind == "shape" for guess in activity.guesses)
-    doubt = (
-        CONTEXT
-        + RESERVED * peak.reserved
-        + FRAGMENTATION * (peak.reserved - peak.allocated)
-        + ESTIMATED * activity.estimated_bytes
-        + GUESSED_SHAPES * peak.allocated * guessed
-    )
+    # A workspace that has been given back is part of the fragmentation, so it counts only once.
+    cached = peak.reserved - peak.allocated
+    doubt = max(FRAGMENTATION * cached, ESTIMATED * activity.estimated_bytes)
+    doubt += CONTEXT + RESERVED * peak.reserved + GUESSED_SHAPES * peak.allocated * guessed
     return round(max(peak.device - doubt, 0)), round(peak.device + doubt)

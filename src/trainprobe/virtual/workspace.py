@@ -52,10 +52,11 @@ def passes(call: Operator, channels_last: bool) -> tuple[Convolution, ...]:
     order: list[Pass] = ["input", "output"] if a["transposed"] else ["output", "input"]
     if "output_mask" in a:
         order = [order[1], "weight"]
-    shapes = (y.shape, x.shape) if a["transposed"] else (x.shape, y.shape)
-    rest = weight.shape, max(a["stride"]) > 1, x.dtype, x.itemsize, channels_last
+    if a["transposed"]:
+        x, y = y, x
+    rest = x.shape, y.shape, weight.shape, max(a["stride"]) > 1, x.dtype, x.itemsize, channels_last
     wanted = itertools.compress(order, a.get("output_mask", [True]))
-    return tuple(Convolution(computes, *shapes, *rest) for computes in wanted)
+    return tuple(Convolution(computes, *rest) for computes in wanted)
 
 
 def borrow(layer: Convolution) -> None:
