@@ -1,7 +1,6 @@
 """What one simulated rank sees of the others, and what is said about them."""
 
 import pytest
-
 from command import EXAMPLES, trainprobe
 
 GIB = 2**30
@@ -172,10 +171,10 @@ def test_a_program_that_spawns_its_ranks_runs_as_one_of_them(ask, script):
 
         def main(rank, size):
             dist.init_process_group("nccl", "tcp://127.0.0.1:1", rank=rank, world_size=size)
-            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).to(rank), [rank])
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).to(rank))
             optimizer = torch.optim.SGD(model.parameters())
             for _ in range(3):
-                model(torch.ones(2, 8)).sum().backward()
+                model(torch.ones(2, 8).to(rank)).sum().backward()
                 optimizer.step()
 
         count = torch.cuda.device_count()

@@ -25,6 +25,7 @@ def ceiling(runs: Mapping[int, Activity], last: int) -> Ceiling | None:
         return None
     sizes = sorted(runs)
     if samples := data_size(runs[sizes[-1]], sizes[-1]):
+        samples = -(-samples // runs[sizes[-1]].replicas)  # each rank's share
         found = _short_batch(runs) or samples
         return Ceiling(min(found, samples), "dataset")
     if found := _short_batch(runs):

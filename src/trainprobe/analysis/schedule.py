@@ -58,12 +58,13 @@ def schedule_of(
     opening = mean(openings[1:]) if openings[1:] else Parts(input=openings[0]["input"])
     rest, finish = _around_passes(replay, shape)
     startup = Seconds.measured(imports) + openings[0].beyond(opening).total
-    startup += replay.between(Reading(), (shape.outer or first).begin).total
+    startup += replay.between(Reading(), first.begin).total
     if gpu is not None:
         startup += _STARTING_CUDA + _MAKING_A_PARAMETER * activity.parameters
     batch = pace.without("other") + Parts(training=pace["other"]) + replay.occasional(first)
-    size = _samples_in_a_lap(activity, shape)
+    size = _samples_in_a_lap(activity, shape) * activity.replicas
     samples, batches = _length(activity, shape, size)
+    batch, rest = _as_announced(replay, shape, batch, rest, batches)
     return Schedule(
         startup=startup,
         batch=batch,
@@ -121,8 +122,10 @@ def _within_epochs(replay: Replay, shape: Shape, outer: Loop) -> tuple[Parts, Pa
         inside = (p for p in shape.passes if begin.clock <= p.begin.clock < end.clock)
         if (loop := next(inside, None)) is None:
             return None
-        after = replay.between(end_of(loop), end, steps=False)
-        return replay.between(begin, loop.begin) + after
+        before = replay.between(begin, loop.begin)
+        if loop is shape.passes[0]:  # a trainer library sets itself up here
+            before = before.without("other")
+        return before + replay.between(end_of(loop), end, steps=False)
 
     ends = [lap.reading for lap in outer.laps[: outer.in_order]] or [outer.end or replay.end]
     seen = [found for a, b in pairwise([outer.begin, *ends]) if (found := rest(a, b)) is not None]
@@ -141,6 +144,35 @@ def _usual(epochs: list[Parts]) -> Parts:
     for epoch in epochs:
         usual["saving"] = usual["saving"].at_least(epoch["saving"])
     return usual
+
+
+def _as_announced(
+    replay: Replay, shape: Shape, batch: Parts, epoch: Parts, batches: int | None
+) -> tuple[Parts, Parts]:
+    """A trainer library is hurried to its evaluations and saves, and says how many are real."""
+    activity, outer = replay.activity, shape.outer
+    if not (activity.epochs and batches and outer):
+        return batch, epoch
+    begin, end = shape.passes[0].laps[0].reading, outer.end or replay.end
+    scored = {
+        loop.source: loop
+        for loop in activity.loops
+        if loop.laps and not loop.trains and begin.clock < loop.begin.clock < end.clock
+    }
+    saves = {s.update for s in activity.spans if s.phase == "saving" and s.end.clock <= end.clock}
+    saving = replay.as_run(outer.begin, end)["saving"] * (1 / (len(saves) or 1))
+    for name, count, one in (
+        ("validation", activity.evaluations, summed(map(replay.whole, scored.values())).total),
+        ("saving", activity.saves, saving),
+    ):
+        if count is None:
+            continue
+        batch, epoch = batch.without(name), epoch.without(name)
+        if count == math.ceil(activity.epochs):
+            epoch[name] = one
+        else:
+            batch[name] = one * (count / (activity.epochs * batches))
+    return batch, epoch
 
 
 def _samples_in_a_lap(activity: Activity, shape: Shape) -> int:

@@ -20,5 +20,6 @@ def add_predicted_step(fit: Fit, activity: Activity, gpu: Gpu) -> None:
     fit.step_seconds, fit.step_range_seconds = step.seconds, (step.low, step.high)
     fit.step_bound = step.bound
     if activity.batch_size:
-        fit.samples_per_second = activity.batch_size * found.batches / step.seconds
+        samples = activity.batch_size * activity.replicas * found.batches
+        fit.samples_per_second = samples / step.seconds
     fit.slowest_operators = [TimeShare(*item) for item in step.kinds.items()][:_LISTED_KINDS]

@@ -18,8 +18,8 @@ def add_measured_step(fit: Fit, activity: Activity, is_job: bool) -> None:
         return
     fit.step_seconds = median = statistics.median(times)
     fit.step_range_seconds = low, high = quartiles(times)
-    if size := fit.global_batch_size or activity.batch_size:
-        fit.samples_per_second = size * batches / median
+    if size := activity.batch_size:
+        fit.samples_per_second = size * activity.replicas * batches / median
     if len(activity.steps) < 2:
         fit.warnings.append("Only one step ran, so its time includes the warm-up.")
     elif high - low > _NOISY * median:

@@ -32,6 +32,10 @@ def command(
     epochs: Annotated[
         float | None, Option(metavar="N", help="Project memory that keeps growing over N epochs.")
     ] = None,
+    nproc: options.Nproc = None,
+    nodes: options.Nodes = "1",
+    ranks: options.Ranks = None,
+    network: options.Network = None,
     timeout: options.Timeout = "10m",
     json: options.Json = None,
     show_output: options.ShowOutput = False,
@@ -40,7 +44,8 @@ def command(
     limits = Limits(least, most, multiple_of, parse_fraction(fraction), effective_batch)
     chosen = make_target(target or [], settings=settings or ())
     check_target(chosen, limits, epochs)
-    trials = Where(gpu, device, memory, values, not no_weights, timeout).trials(chosen)
+    world = nproc, nodes, ranks, network
+    trials = Where(gpu, device, memory, values, not no_weights, timeout, *world).trials(chosen)
     delivery = Delivery(json, show_output)
     with delivery.runner() as runner:
         result = search_all(runner, trials, limits, epochs)

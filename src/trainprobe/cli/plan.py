@@ -45,12 +45,17 @@ def command(
     settings: options.Set = None,
     values: options.Values = "fast",
     no_weights: options.NoWeights = False,
+    nproc: options.Nproc = None,
+    nodes: options.Nodes = "1",
+    ranks: options.Ranks = None,
+    network: options.Network = None,
     timeout: options.Timeout = "10m",
     json: options.Json = None,
     show_output: options.ShowOutput = False,
 ) -> None:
     """Say how many epochs or samples fit in a time budget."""
-    where = Where(gpu, device, memory, values, not no_weights, timeout)
+    world = nproc, nodes, ranks, network
+    where = Where(gpu, device, memory, values, not no_weights, timeout, *world)
     trials = where.trials(make_target(target or [], settings=settings or ()))
     wishes = read_wishes(
         trials,

@@ -186,7 +186,7 @@ class Activity:
     backwards: int = 0
     forwards: int = 0
     batch_size: int | None = None  # of the first training input
-    tensor_parallel: int = 1  # ranks that work on the same batch
+    replicas: int = 1  # batches that the ranks work on at once
     epochs: float | None = None  # as a trainer library states it
     evaluations: int | None = None  # that such a library makes while training, in a real run
     saves: int | None = None

@@ -67,6 +67,7 @@ class Rank:
     cost: float | None
     time_rank: int = 0  # from 1
     cost_rank: int | None = None
+    world_size: int | None = None
 
 
 @dataclass(kw_only=True)

@@ -27,17 +27,23 @@ class Replica(DistributedDataParallel):
 
 def distribute(model: nn.Module, flags: Flags, kind: str, dtype: torch.dtype | None) -> nn.Module:
     """The model on this rank's device. `dtype` is the one that autocast computes in."""
+    local_rank = join_ranks(kind)
+    if flags.parallel == "fsdp":
+        return shard(model, kind, dtype)
+    model.to(kind)
+    if flags.inference:
+        return model
+    return Replica(model, device_ids=[local_rank] if kind == "cuda" else None)
+
+
+def join_ranks(kind: str) -> int:
+    """Take this rank's device and join the default group. Returns the local rank."""
     local_rank = int(os.environ["LOCAL_RANK"])
     if kind == "cuda":
         torch.cuda.set_device(local_rank)
     if not dist.is_initialized():
         dist.init_process_group("nccl" if kind == "cuda" else "gloo")
-    if flags.parallel == "fsdp":
-        return _shard(model, kind, dtype)
-    model.to(kind)
-    if flags.inference:
-        return model
-    return Replica(model, device_ids=[local_rank] if kind == "cuda" else None)
+    return local_rank
 
 
 def accumulating(model: nn.Module, is_last: bool) -> AbstractContextManager[Any]:
@@ -45,7 +51,7 @@ def accumulating(model: nn.Module, is_last: bool) -> AbstractContextManager[Any]
     return model.no_sync() if isinstance(model, Replica) and not is_last else nullcontext()
 
 
-def _shard(model: nn.Module, kind: str, dtype: torch.dtype | None) -> nn.Module:
+def shard(model: nn.Module, kind: str, dtype: torch.dtype | None) -> nn.Module:
     """Each block moves to the device as it is sharded, so the whole model is never there."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard

@@ -65,7 +65,7 @@ def _combined(case: Case, helped: dict[str, Tested], deadline: float) -> dict[st
     for name, remedy in REMEDIES:
         if _fits(steps[-1]) or time.monotonic() > deadline:
             break
-        if name in (first, "larger-card"):
+        if name in (first, "sharding", "larger-card"):
             continue
         if tested := _attempt(remedy, Case(case.runner, steps[-1].assessment, case.epochs)):
             names.append(name)

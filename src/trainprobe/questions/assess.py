@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trainprobe.analysis.stopwatch import add_measured_step
 from trainprobe.analysis.verdict import is_oom, judge
 from trainprobe.data.record import Record
 from trainprobe.data.results import Fit
@@ -53,10 +54,12 @@ def _simulate_ranks(runner: Runner, trial: Trial, epochs: float | None) -> dict[
 
 
 def _measure_ranks(runner: Runner, trial: Trial, epochs: float | None) -> dict[int, Assessment]:
-    return {
-        rank: Assessment(trial, judge(trial, record, None, epochs), record)
-        for rank, record in ranks.run_real_ranks(runner, trial).items()
-    }
+    each = {}
+    for rank, record in ranks.run_real_ranks(runner, trial).items():
+        each[rank] = Assessment(trial, judge(trial, record, None, epochs), record)
+        if each[rank].fit.verdict in ("fits", "tight"):
+            add_measured_step(each[rank].fit, record.findings, trial.target.kind == "job")
+    return each
 
 
 def _assess_one(runner: Runner, trial: Trial, epochs: float | None) -> Assessment:

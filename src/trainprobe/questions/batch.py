@@ -10,14 +10,17 @@ from trainprobe.analysis import reach
 from trainprobe.data.batch import Batch, BatchResult, SizeTrial
 from trainprobe.data.results import Fit
 from trainprobe.data.trial import Target, Trial
+from trainprobe.data.world import World
 from trainprobe.errors import UsageError
 from trainprobe.jobs.flags import parse_flags
 from trainprobe.questions import accumulation
-from trainprobe.questions.assess import about
+from trainprobe.questions.assess import about, assess
 from trainprobe.questions.placeholder import with_flag, with_size
+from trainprobe.questions.ranks import global_batch
 from trainprobe.questions.search import REAL_SHARE, Limits, Search, search
 from trainprobe.questions.setup import Settings, TargetLike, Where, make_target
 from trainprobe.questions.timing import add_timing
+from trainprobe.questions.worlds import Counts
 from trainprobe.trials.runner import Runner
 from trainprobe.trials.targets import command_line
 from trainprobe.units import format_size, parse_fraction
@@ -45,6 +48,10 @@ def batch(
     values: str = "fast",
     weights: bool = True,
     epochs: float | None = None,
+    nproc: Counts = None,
+    nodes: int = 1,
+    ranks: Counts = None,
+    network: str | None = None,
     timeout: str | float = 600,
 ) -> BatchResult:
     """Find the largest size that fits, by running it in another process.
@@ -60,7 +67,8 @@ def batch(
             raise UsageError(f"{name} is for a Job or a module. Give a script its own arguments.")
         chosen = chosen if value is None else with_flag(chosen, f"--{name}", value)
     check_target(chosen, limits, epochs)
-    trials = Where(gpu, device, memory, values, weights, timeout).trials(chosen)
+    world = nproc, nodes, ranks, network
+    trials = Where(gpu, device, memory, values, weights, timeout, *world).trials(chosen)
     with Runner() as runner:
         return search_all(runner, trials, limits, epochs)
 
@@ -83,7 +91,7 @@ def search_all(
     runner: Runner, trials: list[Trial], limits: Limits, epochs: float | None = None
 ) -> BatchResult:
     target = trials[0].target
-    searches = [search(runner, trial, limits, epochs=epochs) for trial in trials]
+    searches = [_search_ranks(runner, trial, limits, epochs) for trial in trials]
     for found in searches:
         if found.chosen is not None:
             add_timing(runner, found.chosen)
@@ -92,11 +100,30 @@ def search_all(
     return BatchResult(results=answers, **about(target, records))
 
 
+def _search_ranks(runner: Runner, trial: Trial, limits: Limits, epochs: float | None) -> Search:
+    """The effective batch is that of all ranks together."""
+    if not (limits.effective and trial.world):
+        return search(runner, trial, limits, epochs=epochs)
+    # Ranks that split a layer share their batch, and only a run shows that.
+    probe = assess(runner, replace(trial, target=with_size(trial.target, limits.sizes()[0])))
+    replicas = getattr(probe.record.findings, "replicas", trial.world.size)
+    if limits.effective % replicas:
+        raise UsageError(
+            f"--effective-batch must be a multiple of {replicas}, to go round the ranks."
+        )
+    each = replace(limits, effective=limits.effective // replicas)
+    return search(runner, trial, each, epochs=epochs)
+
+
 def answer(found: Search, target: Target, limits: Limits) -> Batch:
     shown = found.size or found.obstacle or 0
     fit = found.assessments[shown].fit
     result = Batch(**vars(fit), limited_by=found.limited_by, limit=_limit(found, limits))
     result.batch_size, result.assumptions = found.size, list(fit.assumptions)
+    if fit.world_size:
+        result.global_batch_size = global_batch(
+            found.size, found.assessments[shown].record.findings
+        )
     for size, each in found.assessments.items():
         note = _objection(found, size) if each.fit.verdict in ("fits", "unknown") else ""
         result.trials.append(SizeTrial(size, each.fit.verdict, each.fit.peak_device_bytes, note))
@@ -144,25 +171,27 @@ def _add_use(result: Batch, found: Search, target: Target, limits: Limits) -> No
     assert size is not None and chosen is not None
     filled, activity = with_size(target, size), chosen.record.findings
     if limits.effective:
-        result.accumulation_steps = steps = limits.effective // size
+        result.accumulation_steps = steps = limits.effective // (size * activity.replicas)
         result.assumptions += [accumulation.ASSUMPTION] * (steps > 2)
         if target.kind == "job" and steps > 1:
             filled = with_flag(filled, "--accumulate", steps)
         if samples := reach.data_size(activity, size):
             result.updates_per_epoch = -(-samples // limits.effective)
-    result.command_line = _command(filled)
+    result.command_line = _command(filled, chosen.trial.world)
     if found.limited_by == "error" and found.obstacle:
         result.traceback = found.assessments[found.obstacle].fit.traceback
 
 
-def _command(target: Target) -> str | None:
+def _command(target: Target, world: World | None) -> str | None:
     if target.payload is not None:
         return None
     if target.kind in ("job", "notebook"):
         return command_line(target)
     constants = ", ".join(f"{name} = {value}" for name, value in target.settings.items())
     words = shlex.split(command_line(replace(target, settings={})))
-    return shlex.join(["python", *words]) + (f"  # with {constants}" if constants else "")
+    launcher = ["python"] if world is None else ["torchrun", f"--nproc-per-node={world.nproc}"]
+    launcher += [f"--nnodes={world.nodes}"] if world and world.nodes > 1 else []
+    return shlex.join([*launcher, *words]) + (f"  # with {constants}" if constants else "")
 
 
 def _objection(found: Search, size: int) -> str:

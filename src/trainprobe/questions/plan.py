@@ -34,6 +34,10 @@ def plan(
     set: Settings = (),
     values: str = "fast",
     weights: bool = True,
+    nproc: Counts = None,
+    nodes: int = 1,
+    ranks: Counts = None,
+    network: str | None = None,
     timeout: str | float = 600,
 ) -> PlanResult:
     """Say how many epochs fit in `budget`, or, given `epochs`, how many samples.
@@ -41,7 +45,7 @@ def plan(
     Durations are seconds, or text such as "25m". `stages` maps "file.py:function" to a duration
     with its unit or to a number of samples, and `price` maps GPUs to the cost of an hour.
     """
-    where = Where(gpu, device, memory, values, weights, timeout)
+    where = Where(gpu, device, memory, values, weights, timeout, nproc, nodes, ranks, network)
     trials = where.trials(make_target(target, args, set))
     wishes = read_wishes(
         trials,

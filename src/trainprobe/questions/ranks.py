@@ -67,14 +67,16 @@ def add_world(world: World, fits: dict[int, Fit], rank: int, activity: Activity 
     fit.world_size, fit.rank = world.size, rank
     fit.warnings = list(dict.fromkeys(text for each in everyone for text in each.warnings))
     fit.assumptions = list(dict.fromkeys(text for each in everyone for text in each.assumptions))
-    replicas = max(world.size // (activity.tensor_parallel if activity else 1), 1)
-    fit.global_batch_size = fit.batch_size and fit.batch_size * replicas
-    if fit.samples_per_second:
-        fit.samples_per_second *= replicas
+    fit.global_batch_size = global_batch(fit.batch_size, activity)
     if fit.basis == "simulated" and world.size > 1:
         fit.assumptions += _simulation_notes(world, fit)
     elif len(fits) < world.size:
         fit.assumptions.append("The figures cover this machine's ranks only.")
+
+
+def global_batch(size: int | None, activity: Activity | None) -> int | None:
+    """The samples that all ranks take at once, if each takes `size`."""
+    return size * activity.replicas if size and activity else None
 
 
 def fewest_cards(fits: list[Fit]) -> dict[str, int | None]:

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from trainprobe.analysis.budget import Schedule, Work, least_work, most_work, round_up
 from trainprobe.analysis.seconds import Parts, Seconds
 from trainprobe.data.plan import Cell, Plan, Rank, Stage
+from trainprobe.data.results import Fit
 from trainprobe.questions.candidates import Candidate
+from trainprobe.questions.ranks import global_batch
 from trainprobe.questions.wishes import Wishes, no_length
 from trainprobe.trials.targets import command_line
 from trainprobe.units import format_duration
@@ -53,9 +55,9 @@ class Planner:
         ]
         return min(times, key=lambda pair: pair[1], default=None)
 
-    def cost(self, gpu: str, seconds: float) -> float | None:
-        price = self.wishes.prices.get(gpu)
-        return None if price is None else price * seconds / 3600
+    def cost(self, fit: Fit, seconds: float) -> float | None:
+        price = self.wishes.prices.get(fit.gpu)
+        return None if price is None else price * (fit.world_size or 1) * seconds / 3600
 
     @property
     def _training_seconds(self) -> float:
@@ -130,9 +132,12 @@ class Planner:
         candidate, fit = min(fits, key=lambda pair: _VERDICTS.index(pair[1].verdict))
         plan = Plan(**vars(fit))
         plan.batch_size = candidate.batch_size
-        if fit.verdict == "fits":  # it ran, but could not be timed
+        if fit.verdict == "fits" and candidate.most_epochs:
+            plan.verdict = "oom"
+            plan.reason = f"Its memory grows, and lasts for {candidate.most_epochs} epochs."
+        if plan.verdict == "fits":  # it ran, but could not be timed
             plan.verdict, plan.reason = "unknown", "The program gave no steps to time."
-        elif fit.verdict != "unknown":
+        elif plan.verdict != "unknown":
             plan.fits_budget, plan.epochs, plan.limited_by = False, 0, "memory"
         return plan
 
@@ -141,6 +146,9 @@ class Planner:
         fit, total = candidate.fit_for(work), time.total
         plan = Plan(**vars(fit))
         plan.batch_size, plan.samples = candidate.batch_size, work.samples
+        if fit.world_size:
+            activity = candidate.assessment.record.findings
+            plan.global_batch_size = global_batch(plan.batch_size, activity)
         plan.batches = schedule.batches_for(work.samples) * work.epochs
         plan.total_seconds, plan.total_range_seconds = total.likely, (total.low, total.high)
         plan.parts_seconds = {name: time[name].likely for name in _ORDER}
@@ -148,7 +156,7 @@ class Planner:
         plan.dataset_samples = schedule.samples
         if written := schedule.as_written():
             plan.as_written_seconds = written.likely + self.staging.likely
-        plan.cost = self.cost(fit.gpu, total.likely)
+        plan.cost = self.cost(fit, total.likely)
         plan.command_line = command_line(candidate.assessment.trial.target)
         plan.warnings = [*fit.warnings, *schedule.notes]
         plan.assumptions = [*fit.assumptions, *self._assumptions(option)]
@@ -182,8 +190,9 @@ def rank(planners: list[Planner], plans: list[Plan]) -> list[Rank]:
     for planner, plan in zip(planners, plans, strict=True):
         if found := planner.quickest(work):
             candidate, seconds = found
-            cost = planner.cost(plan.gpu, seconds)
+            cost = planner.cost(plan, seconds)
             ranks.append(Rank(plan.gpu, *work, candidate.batch_size, seconds, cost))
+            ranks[-1].world_size = plan.world_size
     ranks.sort(key=lambda each: each.total_seconds)
     for place, each in enumerate(ranks, start=1):
         each.time_rank = place
@@ -197,6 +206,8 @@ def _cell(samples: int | None, candidate: Candidate, option: Option | None) -> C
     if option is None:
         return Cell(samples, candidate.batch_size, candidate.assessment.fit.verdict)
     total, verdict = option.time.total, candidate.fit_for(option.work).verdict
+    if verdict == "fits" and not candidate.has_room(option.work):
+        verdict = "oom"
     return Cell(
         samples=option.work.samples,
         batch_size=candidate.batch_size,

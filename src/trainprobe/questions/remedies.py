@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from trainprobe.data.activity import Activity
 from trainprobe.data.trial import Trial
+from trainprobe.data.world import COLLECTIVE, World
 from trainprobe.hardware.catalogue import all_gpus
 from trainprobe.jobs.flags import library_of, parse_flags
 from trainprobe.questions.assess import Assessment, assess
@@ -21,6 +22,9 @@ _WORTHWHILE = 0.97  # of the old peak, for a change that does not improve the ve
 _NEAR_PEAK = 0.9
 _FRAGMENTED = 0.03
 _CARDS = 4
+_WORLDS = (2, 4, 8, 16, 32, 64, 128, 256, 512)
+_MACHINE = 8  # GPUs
+_SHARDED = ("weights", "gradients", "optimizer_state")
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # the first set wins
 
 
@@ -145,6 +149,40 @@ def smaller_batch(case: Case) -> Tested | None:
     return None
 
 
+def sharding(case: Case) -> Tested | None:
+    """FSDP2 on the fewest cards that it fits on. Arithmetic only picks the counts to simulate."""
+    fit, activity, world = case.base.fit, case.activity, case.trial.world or World()
+    calls = (call.arguments for call in activity.operators if call.name == COLLECTIVE)
+    is_sharded = any(call["kind"] == "reduce_scatter" for call in calls)
+    whole = sum(fit.breakdown_bytes.get(part, 0) for part in _SHARDED)
+    whole += fit.breakdown_bytes.get("temporaries", 0) * (fit.peak_phase == "optimizer")
+    rest = (fit.peak_device_bytes or 0) - whole
+    whole *= world.size if is_sharded else 1
+    counts = sorted({n for n in (world.size, *_WORLDS) if n >= max(world.size + is_sharded, 2)})
+    hopeful = [n for n in counts if rest + whole / n < (fit.capacity_bytes or 0)]
+    if not activity.optimizers or whole < rest / 4:
+        return None
+    trial, how = case.trial, "Shard over more cards"
+    if not is_sharded and trial.target.kind == "job":
+        trial = replace(trial, target=with_flag(trial.target, "--parallel", "fsdp"))
+        how = "Pass --parallel fsdp"
+    elif not is_sharded:
+        trial = case.changed("sharding")
+        how = "Call FSDP2's fully_shard on each block and on the model, and run it under torchrun"
+    for count in hopeful[:3]:
+        nproc = world.nproc if count == world.size else min(count, _MACHINE)
+        larger = World(nproc, count // nproc, (0,), world.network_bytes_per_second)
+        after = assess(case.runner, replace(trial, world=larger, explain_oom=False), case.epochs)
+        if after.fit.verdict == "unknown":
+            break
+        if after.fit.verdict == "fits":
+            if "sharding" in trial.changes and "sharding" not in after.record.findings.changed:
+                break
+            nodes = f" --nodes {larger.nodes}" * (larger.nodes > 1)
+            return Tested(f"{how}: {count} x {fit.gpu} (--nproc {nproc}{nodes}).", after)
+    return None
+
+
 def larger_card(case: Case) -> Tested | None:
     fit = case.base.fit
     least = max(fit.peak_device_bytes or 0, fit.capacity_bytes or 0)
@@ -181,5 +219,6 @@ REMEDIES: list[tuple[str, Callable[[Case], Tested | None]]] = [
     ("mixed-precision", mixed_precision),
     ("checkpointing", checkpointing),
     ("smaller-batch", smaller_batch),
+    ("sharding", sharding),
     ("larger-card", larger_card),
 ]

@@ -38,9 +38,8 @@ def check_cpus(cpus: int | None) -> None:
 
 def with_loader_timing(trial: Trial, timing: Timing) -> Trial:
     """Not where batches that are read ahead would count as the device's memory."""
-    if trial.device in ("cpu", "mps"):
-        return trial
-    return replace(trial, options=Timing(timing.loader_seconds))
+    seconds = 0 if trial.device in ("cpu", "mps") else timing.loader_seconds
+    return replace(trial, options=Timing(seconds, most_epochs=timing.most_epochs))
 
 
 def add_timing(
@@ -62,7 +61,7 @@ def add_timing(
                 f"counted, and may be too slow. {record.detail}"
             )
     assert activity is not None
-    if trial.device:
+    if trial.device and not trial.world:  # real ranks were timed when they were assessed
         add_measured_step(fit, activity, trial.target.kind == "job")
     add_input(fit, activity, cpus)
     return activity
@@ -72,7 +71,7 @@ def _needs_another_run(trial: Trial, activity: Activity, timing: Timing) -> bool
     if trial.device and trial.world:  # real ranks are started together, and only once
         return False
     loader = main_loader(activity)
-    untimed = not isinstance(trial.options, Timing)
+    untimed = not (isinstance(trial.options, Timing) and trial.options.loader_seconds)
     if untimed and loader and loader.workers and not feed_of(activity, loader):
         return True
     if trial.device is None or len(activity.steps) < 2:
@@ -85,7 +84,7 @@ def _needs_another_run(trial: Trial, activity: Activity, timing: Timing) -> bool
 
 def _timed_trial(trial: Trial, seen: Activity, timing: Timing, too_large: bool) -> Trial:
     if trial.device is None:  # only the loader is still to be timed
-        return replace(trial, options=Timing(timing.loader_seconds), capped=not too_large)
+        return replace(with_loader_timing(trial, timing), capped=not too_large)
     target = trial.target
     if target.kind == "job" and len(seen.steps) > 1:
         step = statistics.median(b.clock - a.clock for a, b in pairwise(seen.steps))

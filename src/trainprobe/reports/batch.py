@@ -7,6 +7,7 @@ from rich.text import Text
 
 from trainprobe.data.batch import Batch, BatchResult
 from trainprobe.reports.fit import failure, remarks
+from trainprobe.reports.ranks import batches, cards
 from trainprobe.reports.text import COLOURS, files_note, notes, plain, size, table
 
 _NOTE = 60  # characters of a trial's note; the deciding one is given in full
@@ -24,7 +25,7 @@ def show_batch(result: BatchResult) -> RenderableType:
 
 
 def _alone(answer: Batch) -> Iterator[RenderableType]:
-    where = f" on {answer.gpu} ({answer.basis})"
+    where = f" on {cards(answer)} ({answer.basis})"
     if answer.batch_size is None:
         word, colour = ("UNKNOWN", "magenta") if answer.verdict == "unknown" else ("NONE", "red")
         yield Text.assemble(plain(word, f"bold {colour}"), plain(where))
@@ -32,6 +33,8 @@ def _alone(answer: Batch) -> Iterator[RenderableType]:
         peak = f": {size(answer.peak_device_bytes)} of {size(answer.capacity_bytes)}"
         yield Text.assemble(plain(f"{answer.batch_size} FITS", "bold green"), plain(where + peak))
     yield plain(answer.limit)
+    if text := batches(answer):
+        yield plain(text)
     if text := _accumulation(answer):
         yield plain(text)
     yield _trials([answer])
@@ -43,7 +46,7 @@ def _compared(answers: list[Batch]) -> Iterator[RenderableType]:
     split = any(each.accumulation_steps for each in answers)
     rows = [
         (
-            f"{each.gpu} ({each.basis})",
+            f"{cards(each)} ({each.basis})",
             each.limited_by,
             plain(each.batch_size or "none", "bold green" if each.batch_size else "bold red"),
             *[each.accumulation_steps or "-"] * split,
@@ -54,18 +57,18 @@ def _compared(answers: list[Batch]) -> Iterator[RenderableType]:
     ]
     yield table(["GPU", "limited by", "size", *["accumulate"] * split, "peak", "of"], rows, left=2)
     yield _trials(answers)
-    yield notes((each.gpu, "bold", _outcome(each)) for each in answers)
+    yield notes((cards(each), "bold", _outcome(each)) for each in answers)
 
 
 def _outcome(answer: Batch) -> str:
     reason = "" if answer.batch_size and answer.limited_by == "memory" else answer.limit
-    return "\n".join(filter(None, [answer.command_line, reason]))
+    return "\n".join(filter(None, [batches(answer), answer.command_line, reason]))
 
 
 def _trials(answers: list[Batch]) -> RenderableType:
     rows = [
         (
-            each.gpu,
+            cards(each),
             plain(trial.verdict, COLOURS[trial.verdict]),
             trial.size,
             size(trial.peak_device_bytes),
@@ -88,7 +91,8 @@ def _accumulation(answer: Batch) -> str:
     steps, count = answer.accumulation_steps, answer.updates_per_epoch
     if steps is None:
         return ""
-    text = f"Micro-batch {answer.batch_size} x {steps} accumulation step{'s' * (steps > 1)}."
+    text = f"Micro-batch {answer.batch_size} x {steps} accumulation step{'s' * (steps > 1)}"
+    text += " on each rank." if answer.world_size else "."
     if count:
         text += f" An epoch then has {count:,} updates; set the learning-rate schedule by that."
     return text

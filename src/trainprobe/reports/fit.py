@@ -61,13 +61,13 @@ def speed(fits: list[Fit], detailed: Fit) -> Iterator[RenderableType]:
         )
     if slowest := detailed.slowest_operators[:3]:
         shares = [(share.name, format_duration(share.seconds)) for share in slowest]
-        yield table([f"Slowest on {detailed.gpu}", ""], shares)
+        yield table([f"Slowest on {cards(detailed)}", ""], shares)
 
 
 def _loader(fit: Fit, found: InputPipeline) -> tuple[object, ...]:
     rate = found.samples_per_second
     return (
-        f"{fit.gpu} ({found.basis})",
+        f"{cards(fit)} ({found.basis})",
         format_duration(found.batch_seconds),
         found.workers,
         found.cpus,
@@ -79,7 +79,7 @@ def _loader(fit: Fit, found: InputPipeline) -> tuple[object, ...]:
 def _step(fit: Fit, seconds: float) -> tuple[str, ...]:
     rate = fit.samples_per_second
     return (
-        f"{fit.gpu} ({fit.basis})",
+        f"{cards(fit)} ({fit.basis})",
         format_duration(seconds),
         " to ".join(map(format_duration, fit.step_range_seconds or ())) or "-",
         "-" if rate is None else f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}",

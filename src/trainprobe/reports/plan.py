@@ -7,6 +7,7 @@ from rich.text import Text
 
 from trainprobe.data.plan import Cell, Plan, PlanResult, Rank, Stage
 from trainprobe.reports import fit as fit_report
+from trainprobe.reports.ranks import batches, cards
 from trainprobe.reports.text import COLOURS, files_note, notes, plain, size, table
 from trainprobe.units import format_duration
 
@@ -36,7 +37,7 @@ def show_plan(result: PlanResult) -> RenderableType:
 
 
 def _headline(plan: Plan, result: PlanResult) -> Text:
-    where = f" on {plan.gpu} ({plan.basis})"
+    where = f" on {cards(plan)} ({plan.basis})"
     if plan.total_seconds is None:
         return fit_report.headline(plan)
     if not plan.fits_budget:
@@ -52,6 +53,8 @@ def _headline(plan: Plan, result: PlanResult) -> Text:
         f"{format_duration(result.budget_seconds)}{kept}, in {size(plan.peak_device_bytes)} of "
         f"{size(plan.capacity_bytes)}."
     )
+    if sizes := batches(plan):
+        text += f" {sizes}"
     if plan.cost is not None:
         text += f" It costs {_money(plan.cost)}."
     if plan.as_written_seconds:
@@ -91,11 +94,11 @@ def _grid(plan: Plan) -> Iterator[RenderableType]:
     rows = [plan.grid[at : at + len(sizes)] for at in range(0, len(plan.grid), len(sizes))]
     if len(rows) == 1:
         listed = [(c.batch_size, _figure(c.samples), _figure(c.epochs), _cell(c)) for c in rows[0]]
-        yield table([f"Batch on {plan.gpu}", "samples", "epochs", "slow end"], listed)
+        yield table([f"Batch on {cards(plan)}", "samples", "epochs", "slow end"], listed)
         return
     counted = len({cell.epochs for cell in plan.grid if cell.epochs}) > 1
     lines = [[_figure(row[0].samples), *(_cell(cell, counted) for cell in row)] for row in rows]
-    yield table([f"Slow end on {plan.gpu}, samples", *(f"batch {n}" for n in sizes)], lines)
+    yield table([f"Slow end on {cards(plan)}, samples", *(f"batch {n}" for n in sizes)], lines)
 
 
 def _cell(cell: Cell, with_epochs: bool = False) -> Text:
@@ -120,7 +123,7 @@ def _parts(plans: list[Plan]) -> Iterator[RenderableType]:
     ]
     rows.append(["total", *(format_duration(plan.total_seconds or 0) for plan in timed)])
     rows.append(["one epoch", *(format_duration(plan.epoch_seconds or 0) for plan in timed)])
-    yield table(["Time", *(plan.gpu for plan in timed)], rows)
+    yield table(["Time", *(cards(plan) for plan in timed)], rows)
 
 
 def _ranking(ranks: list[Rank]) -> Iterator[RenderableType]:
@@ -129,7 +132,7 @@ def _ranking(ranks: list[Rank]) -> Iterator[RenderableType]:
     priced = any(each.cost is not None for each in ranks)
     rows = [
         (
-            each.gpu,
+            cards(each),
             format_duration(each.total_seconds),
             each.time_rank,
             *(_money(each.cost), each.cost_rank or "-") * priced,
@@ -142,7 +145,7 @@ def _ranking(ranks: list[Rank]) -> Iterator[RenderableType]:
 
 def _settings(plan: Plan) -> Text:
     lines = [f"{name.upper()} = {value}" for name, value in plan.settings.items()]
-    return plain("\n".join([f"\n# {plan.gpu}: {plan.command_line}", *lines]), "bold")
+    return plain("\n".join([f"\n# {cards(plan)}: {plan.command_line}", *lines]), "bold")
 
 
 def _range(ends: tuple[float, float] | None) -> str:

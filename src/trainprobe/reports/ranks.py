@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
+from trainprobe.data.plan import Rank
 from trainprobe.data.results import Fit
 from trainprobe.reports.text import COLOURS, plain, size, table
 from trainprobe.units import format_duration
 
 
-def cards(fit: Fit) -> str:
+def cards(fit: Fit | Rank) -> str:
     """What a verdict is for, as in "8 x h100"."""
     return f"{fit.world_size} x {fit.gpu}" if fit.world_size else fit.gpu
 

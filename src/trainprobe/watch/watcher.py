@@ -31,6 +31,7 @@ class Watcher:
         self.activity = Activity()
         self.device = device
         self.say = say
+        self.ranks = 1
         self.places = Places()
         self.stock = Stock(device)
         self.gauge = Gauge(device)
@@ -68,8 +69,9 @@ class Watcher:
         self.places.learn(model)
         if self.stock.add_model(model):
             self.stock.tag_model(model)
-            sharing = tensor_parallel_size(model)
-            self.activity.tensor_parallel = max(self.activity.tensor_parallel, sharing)
+            if self.ranks > 1:
+                replicas = self.ranks // tensor_parallel_size(model)
+                self.activity.replicas = min(self.activity.replicas, replicas)
             self.activity.parameters = max(self.activity.parameters, self.stock.count())
             self.pacer.progressed()
         self._note_input(inputs)

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from trainprobe.errors import UsageError
 from trainprobe.jobs.checkpointing import enable_checkpointing
 from trainprobe.watch.watcher import Watcher
+from trainprobe.worker.sharding import shard_models
 
 
 def apply(changes: Iterable[str], watcher: Watcher) -> None:
@@ -174,4 +175,5 @@ CHANGES: dict[str, Callable[..., None]] = {
     "checkpointing": _checkpointing,
     "optimizer": _optimizer,
     "loader": _loader,
+    "sharding": shard_models,
 }

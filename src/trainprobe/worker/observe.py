@@ -35,6 +35,7 @@ def start_watching(trial: Trial, channel: Channel) -> Watcher:
     watcher = Watcher(device, trial.shorten, capacity, channel.progress)
     watcher.pacer.timing, watcher.activity.cores = timing, feed.cores()
 
+    watcher.ranks = watcher.activity.replicas = trial.world.size if trial.world else 1
     if trial.world is not None and trial.device is not None:
         _watch_real_rank(trial, watcher, channel)
     if trial.world is not None or trial.gpu is not None:
