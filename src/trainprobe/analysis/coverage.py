@@ -31,6 +31,7 @@ def not_reached(record: Record, activity: Activity) -> list[str]:
     seen = {span.phase for span in activity.spans}
     missing = [phase for phase in ("evaluation", "saving") if phase not in seen]
     has_epochs = any(loop.kind == "loader" and loop.trains for loop in activity.loops)
+    has_epochs &= (activity.epochs or 2) > 1
     return missing + ["second epoch"] * (has_epochs and not second_epoch(activity))
 
 

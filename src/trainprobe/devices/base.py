@@ -3,7 +3,7 @@
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -45,7 +45,7 @@ class Device(ABC):
         return 0
 
     def tag(self, tensors: Iterable[torch.Tensor], role: Role) -> None:
-        for tensor in map(local_part, tensors):
+        for tensor in stored_parts(tensors):
             if tensor.device.type == self.kind and tensor.layout == torch.strided:
                 self._roles[tensor.untyped_storage()] = role
 
@@ -73,6 +73,20 @@ class Device(ABC):
             f"The program insists on a device other than {self.kind}, which is hidden or missing. "
             "Simulate it with --gpu, as in --gpu t4."
         )
+
+
+def stored_parts(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """The plain tensors that hold these ones' memory."""
+    for tensor in tensors:
+        if torch.nn.parameter.is_lazy(tensor):
+            continue
+        tensor = local_part(tensor)
+        for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
+            try:
+                part.untyped_storage()
+            except (NotImplementedError, RuntimeError):  # wrapped by a torch.func transform
+                continue
+            yield part
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from trainprobe.data.activity import Activity, Reading, Role
-from trainprobe.devices.base import Device
+from trainprobe.devices.base import Device, stored_parts
 from trainprobe.devices.tracking import TensorTracker
 
 
@@ -25,7 +25,7 @@ class _Tracked(Device):
         return self._tracker.operators
 
     def tag(self, tensors: Iterable[torch.Tensor], role: Role) -> None:
-        tensors = list(tensors)
+        tensors = list(stored_parts(tensors))
         for tensor in tensors:  # weights that were read from a file came from no operator
             self._tracker.note(tensor)
         super().tag(tensors, role)

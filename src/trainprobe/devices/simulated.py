@@ -6,7 +6,7 @@ import torch
 
 from trainprobe.data.activity import Activity, Reading, Role
 from trainprobe.data.world import World
-from trainprobe.devices.base import Device, Where, local_part
+from trainprobe.devices.base import Device, Where, stored_parts
 from trainprobe.devices.switches import backend_switches
 from trainprobe.virtual import distributed, limits
 from trainprobe.virtual.card import card
@@ -33,7 +33,7 @@ class Simulated(Device):
         return len(card.sequence)
 
     def tag(self, tensors: Iterable[torch.Tensor], role: Role) -> None:
-        for tensor in map(local_part, tensors):
+        for tensor in stored_parts(tensors):
             if is_virtual(tensor) and (held := buffer_of(tensor).held):
                 held[1].role = role
 

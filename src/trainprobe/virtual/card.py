@@ -49,6 +49,7 @@ class Card:
         self.assumptions: dict[str, None] = {}
         self.warnings: dict[str, None] = {}
         self.refusals: list[str] = []
+        self.compiles = False  # the program has called torch.compile
         self.estimated_bytes = 0
         self.workspaces: dict[object, int] = {}  # cuDNN's choice for each convolution
         self._has_guests = False

@@ -1,17 +1,19 @@
 """Autograd and the compiler, as they must run on the virtual GPU."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
 
-from trainprobe.virtual import backend
+from trainprobe.virtual import backend, flex
 from trainprobe.virtual.card import card
 
 
 def install() -> None:
     _run_backward_in_place()
     _compile_nothing()
+    flex.install()
 
 
 def _run_backward_in_place() -> None:
@@ -41,8 +43,9 @@ def _compile_nothing() -> None:
     def compile_eagerly(model: Any = None, **options: Any) -> Any:
         if model is None:
             return functools.partial(compile_eagerly, **options)
-        if options.get("disable"):
-            return model
+        if options.get("disable") or sys._getframe(1).f_globals.get("__name__") == flex.MODULE:
+            return model  # flex_attention traces itself, which compiles nothing
+        card.compiles = True
         if isinstance(model, torch.nn.Module):
             torch.compiler.set_stance("force_eager")
             _disclose()
