@@ -19,6 +19,7 @@ from trainprobe.timing.step import span_seconds
 
 # An allowance, not a measurement: a simulated checkpoint is mostly holes.
 _WRITING_A_BYTE = Seconds(1 / 2e9, 1 / 500e6, 1 / 150e6)
+_UNTOLD = 1e-3  # seconds between two steps
 _ENOUGH = 3  # steps to average; with more, the earliest is dropped as warm-up too
 _PARTS = {
     "forward": "training",
@@ -56,16 +57,25 @@ class Replay:
             found += self.whole(loop) if loop else Parts()
         return found
 
+    def as_run(self, begin: Reading, end: Reading) -> Parts:
+        """With loops as short as they were."""
+        return self._straight(begin, end, in_lap=False)
+
     def whole(self, loop: Loop) -> Parts:
         if loop.cut and loop.length is None and loop not in self.cut_short:
             self.cut_short.append(loop)
         count = loop.length if loop.cut and loop.length else len(loop.laps)
         pace = self.pace([loop], loop)
-        return self.opening(loop, pace) + (pace + self.occasional(loop)) * count
+        found = self.opening(loop, pace) + (pace + self.occasional(loop)) * count
+        validates = self.activity.backwards and not loop.trains
+        return Parts(validation=found.total) if validates else found
 
     def pace(self, passes: list[Loop], loader: Loop | None) -> Parts:
         """The mean iteration after warm-up, with its wait for `loader`."""
         steps = _steady_steps(passes)
+        if loader and loader.cut and passes[0].kind != "loader":  # later draws were repeats
+            until = loader.laps[loader.in_order - 1].reading.clock
+            steps = [step for step in steps if step[1].clock <= until] or steps
         costs = [self._laps(begin, end) for begin, end, _ in steps]
         pace = summed(costs) * (1 / sum(count for *_, count in steps))
         if self._predicted is None:
@@ -132,6 +142,9 @@ class Replay:
         if _PARTS.get(span.phase) == "training" or (span.phase == "evaluation" and in_lap):
             return found  # the program's own Python is lost among the simulator's
         host = Seconds.measured(wall - operators * self._overhead)
+        if in_lap:  # this little may all be the simulator's, so only the slow end counts it
+            doubt = _UNTOLD + operators * self._overhead
+            host = host.beyond(Seconds(doubt, doubt, 0))
         return found + host.at_least(_WRITING_A_BYTE * span.saved_bytes)
 
     def _seconds_per_operator(self) -> float:

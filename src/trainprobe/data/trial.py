@@ -26,6 +26,7 @@ class Timing:
     loader_seconds: float  # to spend on timing each loader's workers
     step_seconds: float = 0.0  # to keep training for; such a run does not count memory
     steps_only: bool = False  # stop after that
+    most_epochs: int | None = None  # shorten the loop over epochs here, whatever it is doing
 
 
 @dataclass(frozen=True)

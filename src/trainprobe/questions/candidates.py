@@ -32,6 +32,7 @@ class Candidate:
     assessment: Assessment
     schedule: Schedule | None = None  # None if it cannot be planned, as its fit then explains
     shape: Shape | None = None
+    most_epochs: int | None = None  # where it was seen to run out of memory after more
 
     @property
     def batch_size(self) -> int | None:
@@ -39,6 +40,8 @@ class Candidate:
         return self.size or (loader and loader.batch_size) or self.assessment.fit.batch_size
 
     def has_room(self, work: Work) -> bool:
+        if self.most_epochs and work.epochs > self.most_epochs:
+            return False
         return self.fit_for(work).verdict == "fits"
 
     def fit_for(self, work: Work) -> Fit:
@@ -62,13 +65,16 @@ def find_candidates(
 
     def run(size: int | None, known: Assessment | None = None) -> Candidate:
         sized = trial if size is None else replace(trial, target=with_size(trial.target, size))
-        # One epoch is the least that can be planned. Longer runs are judged by `fit_for`.
-        found = Candidate(size, known or assess(runner, with_loader_timing(sized, timing), 1))
-        _add_schedule(runner, found, wishes.cpus, timing)
+        first = known or _assess(runner, sized, timing)
+        found, used = _before_it_overflows(runner, Candidate(size, first), timing)
+        _add_schedule(runner, found, wishes.cpus, used)
         return found
 
     if wishes.batch_sizes or not has_placeholder(trial.target):
-        return [run(size) for size in wishes.batch_sizes] or [run(None)]
+        given = [run(size) for size in wishes.batch_sizes] or [run(None)]
+        if trial.gpu and all(each.assessment.fit.verdict == "oom" for each in given):
+            _explain(runner, given[0])
+        return given
     searched = search(runner, trial, Limits(max=max(wishes.samples, default=None)), epochs=1)
     if searched.size is None:
         size = searched.obstacle or min(searched.assessments)
@@ -83,6 +89,39 @@ def find_candidates(
             break
         found.append(run(1 << power, searched.assessments.get(1 << power)))
     return found[::-1]
+
+
+def _assess(runner: Runner, trial: Trial, timing: Timing) -> Assessment:
+    """For one epoch, the least that can be planned. `Candidate.fit_for` judges longer runs."""
+    return assess(runner, with_loader_timing(replace(trial, explain_oom=False), timing), 1)
+
+
+def _explain(runner: Runner, smallest: Candidate) -> None:
+    """Learn how much memory it would take."""
+    if not smallest.assessment.fit.peak_device_bytes:
+        trial = replace(smallest.assessment.trial, explain_oom=True, options=None)
+        smallest.assessment = assess(runner, trial, 1)
+
+
+def _before_it_overflows(
+    runner: Runner, found: Candidate, timing: Timing
+) -> tuple[Candidate, Timing]:
+    """A program that ran out of memory after some epochs may still run fewer."""
+    if found.assessment.fit.verdict != "oom":
+        return found, timing
+    completed = _epochs_run(found.assessment)
+    # A shortened loop goes on to its last iteration, and that takes memory too.
+    for most in range(completed - 1, max(completed - 3, 0), -1):
+        shorter = replace(timing, most_epochs=most)
+        again = _assess(runner, found.assessment.trial, shorter)
+        if again.fit.verdict == "fits":
+            return Candidate(found.size, again, most_epochs=_epochs_run(again)), shorter
+    return found, timing
+
+
+def _epochs_run(assessment: Assessment) -> int:
+    shape = assessment.record.findings and shape_of(assessment.record.findings)
+    return len(shape.outer.laps) if shape and shape.outer else 0
 
 
 def _add_schedule(runner: Runner, found: Candidate, cpus: int | None, timing: Timing) -> None:

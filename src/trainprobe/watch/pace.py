@@ -114,6 +114,9 @@ class Pacer:
 
     def should_cut(self, current: Pass) -> bool:
         """Whether to skip what is left of the loop. Asked after a lap."""
+        if current.holds_epochs and len(current.loop.laps) == self.timing.most_epochs:
+            current.loop.cut = self._activity.shortened = True
+            return True
         if not self.shorten or current.runs_out or not self._repeats(current):
             return False
         loop = current.loop

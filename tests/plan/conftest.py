@@ -1,0 +1,84 @@
+import pytest
+
+from trainprobe.data.trial import Timing
+from trainprobe.questions import candidates
+from trainprobe.questions.plan import plan_all
+from trainprobe.questions.setup import Where, make_target
+from trainprobe.questions.wishes import read_wishes
+
+# Programs here do not take time; they move the clock. So a plan for them has one right answer,
+# however busy the machine is.
+CLOCK = """
+import time
+real_clock, spent = time.perf_counter, [0]
+time.perf_counter = lambda: real_clock() + spent[0]
+def spend(seconds):
+    spent[0] += seconds
+"""
+MODEL = """
+import sys, torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+device = "cuda" if torch.cuda.is_available() else "cpu"
+
+class Data(Dataset):
+    def __init__(self, size, seconds=0):
+        self.size, self.seconds = size, seconds
+    def __len__(self):
+        return self.size
+    def __getitem__(self, index):
+        spend(self.seconds)
+        return torch.ones(4)
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        spend(100 if self.training else 20)
+        return super().forward(x.to(device))
+
+model = Net(4, 4).to(device)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+def step(x):
+    model.train()
+    optimizer.zero_grad()
+    model(x).sum().backward()
+    optimizer.step()
+
+@torch.no_grad()
+def validate(loader):
+    model.eval()
+    for x in loader:
+        model(x)
+
+class Slow:
+    def __reduce__(self):
+        spend(300)
+        return int, ()
+
+def save():
+    torch.save([model.state_dict(), Slow()], "best.pt")
+"""
+
+
+@pytest.fixture
+def clocked(script):
+    """Writes a program that has `spend(seconds)`."""
+    return lambda *parts, name="train.py": script(CLOCK, *parts, name=name)
+
+
+@pytest.fixture
+def program(clocked):
+    """Writes one whose steps take 100 s, validation batches 20 s and saves 300 s."""
+    return lambda *parts: clocked(MODEL, *parts)
+
+
+@pytest.fixture
+def planned(runner, monkeypatch):
+    """Plans with the shared runner, and without timing the imports again."""
+    monkeypatch.setattr(candidates, "import_seconds", lambda trial: 0.0)
+
+    def run(target, budget, *, gpu=None, memory=None, **options):
+        trials = Where(gpu, None if gpu else "cpu", memory).trials(make_target(target))
+        wishes = read_wishes(trials, budget, **options)
+        return plan_all(runner, trials, wishes, Timing(0.1, 0.1))
+
+    return run
