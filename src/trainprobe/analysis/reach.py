@@ -19,7 +19,7 @@ class Ceiling:
     cause: Literal["dataset", "plateau", "no-effect"]
 
 
-def ceiling(runs: Mapping[int, Activity], last: int) -> Ceiling | None:
+def ceiling(runs: Mapping[int, Activity], last: int, accumulating: bool = False) -> Ceiling | None:
     """From the runs that completed, by size. `last` is the largest size allowed."""
     if not runs:
         return None
@@ -33,7 +33,7 @@ def ceiling(runs: Mapping[int, Activity], last: int) -> Ceiling | None:
     top = sizes[-1]
     for size in sizes:
         far = top >= size * _SURE or (top == last and top >= size * 2)
-        if far and _is_level(runs[size], runs[top], top >= LARGEST // 2):
+        if far and _is_level(runs[size], runs[top], top >= LARGEST // 2, accumulating):
             return Ceiling(size, "no-effect" if size == sizes[0] else "plateau")
     return None
 
@@ -66,9 +66,16 @@ def _short_batch(runs: Mapping[int, Activity]) -> int | None:
     return max(*lagged, *followed) if lagged else None
 
 
-def _is_level(small: Activity, large: Activity, roughly: bool) -> bool:
+def _is_level(small: Activity, large: Activity, roughly: bool, accumulating: bool) -> bool:
     if small.batch_size != large.batch_size:
         return False
     if roughly:  # shuffled data of varying lengths never gives the same peak twice
         return find_peak(large).allocated < 1.5 * find_peak(small).allocated
+    if accumulating:  # which differs with the size, from the second pass on
+        return _first_forward(small) == _first_forward(large)
     return phase_table(small) == phase_table(large)
+
+
+def _first_forward(activity: Activity) -> int:
+    passes = (span for span in activity.spans if span.phase == "forward")
+    return next(passes, activity.spans[-1]).end.peak_allocated

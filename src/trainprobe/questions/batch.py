@@ -178,6 +178,11 @@ def _add_use(result: Batch, found: Search, target: Target, limits: Limits) -> No
         if samples := reach.data_size(activity, size):
             result.updates_per_epoch = -(-samples // limits.effective)
     result.command_line = _command(filled, chosen.trial.world)
+    given = {n: each.fit.batch_size for n, each in found.assessments.items() if each.fit.batch_size}
+    follows = any(n == seen for n, seen in given.items()) and len({*given.values()}) > 1
+    if follows and given.get(size, size) < size:
+        short = f"At {size}, the model was given a batch of only {given[size]}."
+        result.warnings = [*result.warnings, short]
     if found.limited_by == "error" and found.obstacle:
         result.traceback = found.assessments[found.obstacle].fit.traceback
 

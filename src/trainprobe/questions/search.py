@@ -190,7 +190,7 @@ class _Searcher:
     def _within_reach(self) -> tuple[list[Probe], reach.Ceiling | None]:
         tried = self._found.assessments
         runs = {p.size: tried[p.size].record.findings for p in self._probes if p.outcome == "good"}
-        ceiling = reach.ceiling(runs, self._sizes[-1])
+        ceiling = reach.ceiling(runs, self._sizes[-1], bool(self._limits.effective))
         return [p for p in self._probes if not ceiling or p.size <= ceiling.size], ceiling
 
     def _objection(self, size: int, assessment: Assessment) -> tuple[Outcome, str]:
