@@ -13,6 +13,7 @@ import torch
 from torch.utils.benchmark import Timer
 
 from trainprobe.benching.cases import BUILT_IN
+from trainprobe.benching.machine import steady_heap
 from trainprobe.benching.switches import switched_on
 from trainprobe.data.modes import STRICT
 from trainprobe.questions.bench import answer, make_order, make_question, make_trials
@@ -46,6 +47,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="only show that it runs")
     args = parser.parse_args()
     seconds, pairs, tries = (0.3, 3, 4) if args.quick else (1.0, 7, 20)
+    steady_heap()  # as in the worker, or the two processes would differ by their page faults
     results = []
     with Runner() as runner:
         for case in ("conv64", "unet128"):

@@ -9,7 +9,7 @@ import torch
 from benchmarking import ask, by_mode
 from torch import nn
 
-from trainprobe import UsageError
+from trainprobe import UsageError, bench
 
 
 def convolutions():
@@ -77,7 +77,7 @@ def test_an_overflow_names_its_layer_and_is_never_recommended(runner, train):
 
 def test_a_closure_is_timed_as_it_is(runner):
     a, b = torch.randn(32, 32), torch.randn(32, 32)
-    rows = by_mode(ask(runner, lambda: a @ b))
+    rows = by_mode(bench(lambda: a @ b, device="cpu", duration="1ms"))
     assert (rows["fp32"].step, rows["fp32"].batch_size) == ("call", 1)
     assert 0 < rows["bf16"].max_error < 0.02
     with pytest.raises(UsageError, match="no batch axis"):
@@ -124,7 +124,7 @@ def test_a_model_that_always_fails_is_no_answer(runner):
         (nn.LazyLinear(3), torch.ones(2, 3), "do not exist yet"),
         (lambda x: x, (x for x in ()), "cannot be sent"),
         ("timm:resnet18", torch.ones(2), "Tensors go with"),
-        (3, (), "not a int"),
+        (3, (), "not int"),
     ],
 )
 def test_mistakes_are_refused_before_any_work(target, inputs, words):

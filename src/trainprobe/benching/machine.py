@@ -1,5 +1,6 @@
 """The device that is being timed: its name, and which modes it has."""
 
+import ctypes
 import os
 import platform
 import re
@@ -17,6 +18,19 @@ _CPU_FEATURES = {
     "bf16": {"avx512_bf16", "amx_bf16", "bf16"},
     "fp16": {"avx512_fp16", "amx_fp16", "fp16_arith", "asimdhp"},
 }
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def steady_heap() -> None:
+    """Stop glibc from handing freed tensors back to the kernel between calls.
+
+    Whether it does depends on the heap's history, and the page faults can double a small
+    layer's time in one process and not in the next.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # where its own adjustment ends
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def describe(kind: str, simulated: bool) -> dict[str, str]:

@@ -28,6 +28,8 @@ class Session:
         self.gpu = trial.gpu
         self.device = open_device(trial, track=False)
         self.kind = self.device.kind
+        if self.kind == "cpu":
+            machine.steady_heap()
         self.findings = Findings(self.kind, machine.describe(self.kind, self.gpu is not None))
         self.record = Record(findings=self.findings)
         self.channel = channel

@@ -186,7 +186,7 @@ def _cases(subject: Any) -> tuple[str, ...]:
         return CASES
     if not isinstance(subject, Sequence):
         raise UsageError(
-            f"bench takes a target, a module or a callable, not a {type(subject).__name__}."
+            f"bench takes a target, a module or a callable, not {type(subject).__name__}."
         )
     line = subject if isinstance(subject, str) else " ".join(map(str, subject))
     words = line.replace(",", " ").split()
