@@ -5,6 +5,7 @@ from trainprobe.data.gpu import Gpu
 from trainprobe.data.results import Fit, TimeShare
 from trainprobe.timing.rates import has_rates
 from trainprobe.timing.step import step_time
+from trainprobe.timing.work import is_unmodelled
 
 _LISTED_KINDS = 5
 
@@ -23,3 +24,9 @@ def add_predicted_step(fit: Fit, activity: Activity, gpu: Gpu) -> None:
         samples = activity.batch_size * activity.replicas * found.batches
         fit.samples_per_second = samples / step.seconds
     fit.slowest_operators = [TimeShare(*item) for item in step.kinds.items()][:_LISTED_KINDS]
+    if "other" in step.kinds:
+        names = {activity.operators[index].name for index in set(activity.sequence)}
+        listed = ", ".join(sorted(filter(is_unmodelled, names))) or "some operators"
+        fit.assumptions.append(
+            f"The step time counts only the bytes of {listed}, so it may be low."
+        )

@@ -1,12 +1,16 @@
 """Convolutions: implicit matrix products, except for depthwise ones."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from trainprobe.data.activity import Operator, TensorSpec
+from trainprobe.data.gpu import Gpu
 from trainprobe.timing.kernels import Kernel, Setting, count, is_channels_last, round_up, size
 from trainprobe.timing.products import tiled
 from trainprobe.timing.streaming import copy_of
+
+_FUSED_WINOGRAD_PENALTY = 1.5  # its transforms run on the same units as its products
 
 
 class _Shape(NamedTuple):
@@ -19,6 +23,10 @@ class _Shape(NamedTuple):
     stride: int  # over all dimensions together
     dilated: bool
     last: bool  # channels last
+
+    @property
+    def is_simple(self) -> bool:
+        return self.groups == self.stride == 1 and not self.dilated
 
     @property
     def taps(self) -> int:
@@ -35,7 +43,11 @@ class _Shape(NamedTuple):
 
 def convolution(call: Operator, setting: Setting) -> list[Kernel]:
     a = call.arguments
-    x, weight, y = a["input"], a["weight"], a.get("grad_output") or call.outputs[0]
+    x, weight, y = (
+        a["input"],
+        a["weight"],
+        a.get("grad_output") or (call.outputs or call.written)[0],
+    )
     last = is_channels_last(x) or is_channels_last(weight)
     source, result = (y, x) if a["transposed"] else (x, y)
     stride, dilated = math.prod(a["stride"]), max(a["dilation"]) > 1
@@ -82,17 +94,51 @@ def _implicit_product(shape: _Shape, name: str, setting: Setting) -> list[Kernel
         kernels.append(Kernel(kind, 2 * shape.bytes, elements, launches=3))
     elif ragged:
         kernels.append(Kernel("layout_conversion.padding", 2 * shape.bytes, launches=3))
+    elif plain and shape.weight.shape[2:] == (3, 3) and shape.is_simple:
+        options = [*kernels, *_winograd(shape, name, unit, setting.gpu)]
+        return [min(options, key=lambda kernel: _rough_seconds(kernel, setting.gpu))]
     return kernels
+
+
+def _winograd(shape: _Shape, name: str, unit: str, gpu: Gpu) -> Iterator[Kernel]:
+    """Fewer products, on transformed tiles: small ones on the chip, or large ones in memory."""
+    batch, outward, height, width = shape.result.shape
+    inward = shape.weight.shape[1]
+    for variant, side in (("fused", 2), ("staged", 4))[name == "weight" :]:
+        tiles, points = batch * math.ceil(height / side) * math.ceil(width / side), (side + 2) ** 2
+        m, n, k = {
+            "forward": (tiles, outward, inward),
+            "data": (tiles, inward, outward),
+            "weight": (outward, inward, tiles),
+        }[name]
+        flops, _ = tiled(points, m, n, k, gpu.sm_count, unit)
+        images = tiles * points * (inward + outward)
+        stored = points * inward * outward + images * (variant == "staged")
+        moved = shape.bytes + 2 * stored * shape.weight.itemsize
+        flops *= _FUSED_WINOGRAD_PENALTY if variant == "fused" else 1
+        yield Kernel(
+            f"convolution.winograd_{variant}", moved, images, flops, unit, shape.flops, side
+        )
+
+
+def _rough_seconds(kernel: Kernel, gpu: Gpu) -> float:
+    arithmetic = kernel.flops / ((gpu.fp32_tflops or 1) * 1e12)
+    return arithmetic + kernel.bytes / (gpu.memory_bytes_per_second or 1e11)
 
 
 def _variant(shape: _Shape, name: str, plain: bool) -> str:
     inward, backward = shape.weight.shape[1], "_backward" * (name != "forward")
     if plain:
-        winograd = shape.weight.shape[2:] == (3, 3) and shape.stride == 1 and not shape.dilated
-        return ("winograd" if winograd and shape.groups == 1 else "plain") + backward
+        return "plain" + backward
     if shape.groups > 1:
         square = inward * shape.groups == shape.weight.shape[0]
-        return ("narrow" if square and inward in (4, 8, 16, 32) else "grouped") + backward
+        if square and inward in (4, 8, 16, 32):
+            return "narrow" + backward
+        return (
+            "wide_last_backward"
+            if backward and shape.last and inward > 32
+            else "grouped" + backward
+        )
     if inward <= 4:
         return "stem" + backward
     if name == "data" and shape.stride > 1:
@@ -113,7 +159,7 @@ def _depthwise(shape: _Shape, name: str, setting: Setting) -> list[Kernel]:
 def _cudnn_takes_planar(shape: _Shape) -> bool:
     """Otherwise torch runs a simple kernel of its own."""
     window, channels, width = shape.weight.shape[2:], shape.groups, shape.source.shape[-1]
-    if not shape.weight.dtype.endswith("float16") or "bfloat" in shape.weight.dtype:
+    if shape.weight.dtype != "float16":
         return False
     if shape.dilated or window not in ((1, 1), (3, 3), (5, 5)) or width < 7:
         return False

@@ -51,7 +51,7 @@ class Costs:
         return Cost(
             main.kind.partition(".")[0].replace("_", " "),
             sum(seconds for seconds, _ in times),
-            self._host(host_work(call, kernels)),
+            self._host(host_work(call, kernels, self._setting.gpu)),
             sum(kernel.useful_flops for kernel in kernels),
             sum(seconds for seconds, by_arithmetic in times if by_arithmetic),
             bool(_WAITING.fullmatch(call.name)),
@@ -96,11 +96,12 @@ def scale_name(kernel: Kernel) -> str:
     return f"{family if family in ('convolution', 'attention') else 'matmul'} {kernel.unit}"
 
 
-def host_work(call: Operator, kernels: list[Kernel]) -> dict[str, float]:
+def host_work(call: Operator, kernels: list[Kernel], gpu: Gpu) -> dict[str, float]:
     """How many of each host constant the call takes. Python and autograd are inside them."""
     kinds = [kernel.kind for kernel in kernels]
     return {
         "host.operator": 1,
+        "host.older_machine": gpu.capability < (8, 0),  # cards sit beside CPUs of their own age
         "host.library": any(kind.startswith(_LIBRARY_KINDS) for kind in kinds),
         "host.convolution": sum("convolution." in kind for kind in kinds),
         "host.launch": sum(kernel.launches for kernel in kernels) - 1,

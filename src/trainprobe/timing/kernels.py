@@ -28,7 +28,7 @@ class Setting(NamedTuple):
 
     def unit(self, tensor: TensorSpec, library: str) -> str:
         """Without tensor cores for a dtype, torch accumulates on the fp32 units, even on a P100."""
-        gpu, dtype = self.gpu, tensor.dtype.removeprefix("torch.")
+        gpu, dtype = self.gpu, tensor.dtype
         if dtype == "float32":
             allowed = self.backend.get(f"{library}_tf32", library == "cudnn")
             return "tf32" if allowed and gpu.tf32_tflops else "fp32"

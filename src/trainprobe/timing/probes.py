@@ -31,7 +31,7 @@ def probe_operator(timing: Timing, gpu: Gpu) -> Operator:
     def tensor(*shape: int) -> TensorSpec:
         stride = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
         dtype = DTYPES[timing.precision]
-        return TensorSpec(shape, stride, f"torch.{dtype}", 4 if dtype == "float32" else 2)
+        return TensorSpec(shape, stride, dtype, 4 if dtype == "float32" else 2)
 
     shape = timing.shape
     if timing.probe == "matmul":

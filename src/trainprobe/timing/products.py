@@ -36,7 +36,7 @@ def product(batch: int, m: int, n: int, k: int, like: TensorSpec, setting: Setti
     largest_only = batch > 1 and unit == "fp32" and gpu.capability >= (8, 0)
     flops, outputs = tiled(batch, m, n, k, gpu.sm_count, unit, largest_only)
     if unit in ("fp32", "fp64"):
-        variant = "emulated" if "bfloat16" in like.dtype else "plain"
+        variant = "emulated" if like.dtype == "bfloat16" else "plain"
     else:
         variant = "tensor"
     variant += "_batched" * (batch > 1 and variant != "emulated")
@@ -59,7 +59,8 @@ def matrix_product(call: Operator, setting: Setting) -> list[Kernel]:
     kernel = product(batch, m, n, k, left, setting)
     steps = (n, *(max(t.stride[-2:]) for t in (left, right)))
     if "tensor" in kernel.kind and any(step * left.itemsize % 16 for step in steps):
-        kernel = kernel._replace(kind="matrix_product.unaligned")
+        loads = kernel.flops / 128  # without vector loads, each tile fetches one number at a time
+        kernel = kernel._replace(kind="matrix_product.unaligned", elements=kernel.elements + loads)
     return [*(copy_of(t) for t in (left, right) if 1 not in t.stride[-2:]), kernel]
 
 

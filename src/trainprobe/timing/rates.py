@@ -23,19 +23,20 @@ class Architecture(NamedTuple):
     lanes: int  # fp32 units in a multiprocessor
     fp64_share: float
     watts_per_tflop: float  # of fp32 peak, on the boards that hold their boost clock
+    halved_below: float = 0  # fp16 over fp32 peak; GeForce cards accumulate at half rate
 
 
 ARCHITECTURES = (
     Architecture("pascal", (0, 0), 64, 1 / 2, 22.0),
     Architecture("pascal", (6, 1), 128, 1 / 32, 22.0),
     Architecture("volta", (7, 0), 64, 1 / 2, 18.0),
-    Architecture("turing", (7, 5), 64, 1 / 32, 18.0),
+    Architecture("turing", (7, 5), 64, 1 / 32, 18.0, 6),
     Architecture("ampere", (8, 0), 64, 1, 14.0),
-    Architecture("ampere_rtx", (8, 6), 128, 1 / 64, 9.8),
-    Architecture("ada", (8, 9), 128, 1 / 64, 5.4),
+    Architecture("ampere_rtx", (8, 6), 128, 1 / 64, 9.8, 3),
+    Architecture("ada", (8, 9), 128, 1 / 64, 5.4, 3),
     Architecture("hopper", (9, 0), 128, 1, 10.4),
     Architecture("blackwell", (10, 0), 128, 1 / 2, 10.4),
-    Architecture("blackwell_rtx", (12, 0), 128, 1 / 64, 4.8),
+    Architecture("blackwell_rtx", (12, 0), 128, 1 / 64, 4.8, 3),
 )
 
 
@@ -87,6 +88,9 @@ def powers(kind: str, unit: str, gpu: Gpu, autotuned: bool) -> tuple[Powers, Pow
     engine = "plain" if unit in ("fp32", "fp64") else "tensor"
     flops = {f"{kind}.flops": 1.0, f"{name}.{engine}": 1.0, f"device.throttled_{engine}": starved}
     elements = {f"{kind}.elements": 1.0, f"{name}.elements": 1.0, "device.throttled": starved}
+    if engine == "tensor":  # at half rate, tensor cores are easy to keep busy
+        ratio = (gpu.fp16_tflops or math.inf) / (gpu.fp32_tflops or 1)
+        flops["device.half_rate"] = float(ratio < architecture(gpu).halved_below)
     if kind.startswith("convolution"):
         flops |= {f"{name}.convolution": 1.0, "device.untuned": float(not autotuned)}
     return flops, elements, {f"{kind}.bytes": 1.0, f"{name}.memory": 1.0}

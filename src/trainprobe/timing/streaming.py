@@ -49,6 +49,10 @@ def elementwise(call: Operator, setting: Setting) -> list[Kernel]:
     return [Kernel(kind, moved, count(widest))]
 
 
+def unmodelled(call: Operator, setting: Setting) -> list[Kernel]:
+    return [elementwise(call, setting)[0]._replace(kind="other.operator")]
+
+
 def _crosses(tensor: TensorSpec, other: TensorSpec) -> bool:
     along = innermost(tensor)
     return (

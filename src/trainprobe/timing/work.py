@@ -29,18 +29,30 @@ _RULES: dict[str, Rule] = {
     r"aten::cat": streaming.join,
     r"aten::(index|index_select|gather|take|_embedding_bag(_forward_only)?)": streaming.gather,
     r"torchvision::(ps_)?roi_(align|pool)": streaming.gather,
-    r"aten::(_?index_(put|add|copy|fill)\w*|scatter\w*|embedding_dense_backward)": streaming.scatter,
+    r"aten::(_?index_(put|add|copy|fill)\w*|scatter\w*)": streaming.scatter,
+    r"aten::embedding_dense_backward": streaming.scatter,
     r"torchvision::_(ps_)?roi_\w+_backward": streaming.scatter,
     r"aten::nll_loss(2d)?_(forward|backward)": streaming.picked_loss,
     r"aten::(sort|topk|_?unique\w*|kthvalue|median)": streaming.sort,
+    r"aten::\w*(linalg|fft|dist|ctc_loss|solve|cholesky)\w*": streaming.unmodelled,
+    r"aten::\w*(trilinear|attention)\w*": streaming.unmodelled,
+    r"(?!aten::|trainprobe::).*": streaming.unmodelled,
 }
 
 
 def kernels_of(call: Operator, setting: Setting) -> list[Kernel]:
-    return _rule(call.name)(call, setting) or streaming.elementwise(call, setting)
+    try:
+        return rule_for(call.name)(call, setting) or streaming.elementwise(call, setting)
+    except LookupError:  # an overload whose arguments have other names
+        return streaming.unmodelled(call, setting)
+
+
+def is_unmodelled(name: str) -> bool:
+    """Whether the operator does real arithmetic, which no rule counts."""
+    return rule_for(name) is streaming.unmodelled
 
 
 @functools.cache
-def _rule(name: str) -> Rule:
+def rule_for(name: str) -> Rule:
     matching = (rule for pattern, rule in _RULES.items() if re.fullmatch(pattern, name))
     return next(matching, streaming.elementwise)
