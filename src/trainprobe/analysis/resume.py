@@ -31,7 +31,8 @@ _ADVICE = {
     "optimizer": "Save and load optimizer.state_dict().",
     "scheduler": "Save and load scheduler.state_dict(), and save it after scheduler.step().",
     "scaler": "Save and load scaler.state_dict().",
-    "batch": "Restore the position in the data and the state of whatever shuffles it.",
+    "batch": "Restore the position in the data and the state of whatever shuffles it, and seed "
+    "whatever is drawn at start-up, such as a split.",
     "buffers": "Save and load the model's whole state_dict.",
     "loss": "Some state outside the checkpoint affects it.",
     "copy": "Save and load the averaged model too.",
@@ -105,7 +106,7 @@ class Interruption:
     def _keeps_changing(self, name: str) -> bool:
         """A moving average does. A copy of the best model so far does not."""
         marks = [snapshot.get(("copy", name)) for snapshot in self.straight.snapshots.values()]
-        return len(set(marks)) > max(len(marks) // 2, 1)
+        return len(set(marks)) >= max(min(len(marks), 3), len(marks) // 6, 2)
 
     def _unrestored(self) -> Difference | None:
         found = self._differences(0) if self.resumed.snapshots else []

@@ -236,7 +236,7 @@ class _Export:
             if all(self._accepts(axis.resized(inputs, n)) for n in (_EXAMPLE_SIZE, 5)):
                 return axis
         detail = f"{self._label} itself does not run at another batch size"
-        if len(inputs) == 1:
+        if len(inputs) == 1 and next(iter(inputs.values())).dim() > 1:
             size = choices[0].size_in(inputs)
             raise _Answer("fail", f"{detail}: its batch axis is fixed at {size} in its code.")
         raise _Answer("skip", f"{detail}, or its inputs do not share a batch axis.")

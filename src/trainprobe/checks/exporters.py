@@ -54,7 +54,7 @@ class EverythingOnHost(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {key: "cpu" if key == "device" else v for key, v in (kwargs or {}).items()}
-        name = getattr(func, "__name__", "")
+        name = getattr(func, "__name__", "").strip("_")
         if name == "cuda":
             return args[0]
         if name == "to":

@@ -98,8 +98,9 @@ class Finite(Listener):
     def verdict(self) -> Check:
         if self.fault:
             return Check("finite", "fail", self.fault)
+        if self.only_skipped or max(self._skips_in_a_row.values(), default=0) > 1:
+            self.trace_from = self._events.backwards - 1  # a smaller scale may not be the cure
         if self.only_skipped:
-            self.trace_from = self._events.backwards - 1
             detail = f"The GradScaler skipped all {count(self._skips, 'step')}."
             return Check("finite", "skip", detail)
         if not self._events.backwards:

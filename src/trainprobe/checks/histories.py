@@ -167,7 +167,7 @@ class Histories(Listener):
         variables = census.variables()
         for weight in involved:
             history = self._history(weight)
-            nameless = f"a tensor of shape {list(weight.shape)} outside the model"
+            nameless = f"a tensor of shape {list(weight.shape)}"
             history.name = history.name or variables.get(id(weight), nameless)
 
     def _name_weights(self, owner: nn.Module, prefix: str) -> None:

@@ -35,6 +35,7 @@ def trace(trial: Trial, channel: Channel) -> Record:
 class _Source(NamedTuple):
     kind: str
     sentence: str
+    is_data: bool = False  # and has not reached a module yet
 
 
 class _Mode(TorchFunctionMode):
@@ -98,18 +99,21 @@ class _Tracer(Listener):
         for tensor in _plain(args[0] if name == "setitem" else result):
             if kind := flaw(tensor):
                 self._sources[tensor.untyped_storage()] = self._blame(name, kind, tensor, given)
-            if tensor.grad_fn is not None:
+            if torch.is_grad_enabled() and tensor.grad_fn is not None:
                 self._watch_backward(tensor.grad_fn)
         return result
 
     def _source(self, tensor: torch.Tensor) -> _Source | None:
         if not (kind := flaw(tensor)):
             return None
-        if known := self._sources.get(tensor.untyped_storage()):
+        in_module = bool(self._events.places.calls.names)
+        known = self._sources.get(tensor.untyped_storage())
+        if known and not (known.is_data and in_module):
             return known
         if weight := self._weights.get(id(tensor)):
             return _Source(kind, f"The weight {weight} already held {kind}.")
-        return _Source(kind, f"The input data already held {kind} on reaching{self._place('')}.")
+        sentence = f"The input data already held {kind}{self._place(' on reaching')}."
+        return _Source(kind, sentence, is_data=not in_module)
 
     def _blame(self, name: str, kind: str, tensor: torch.Tensor, given: list[_Source]) -> _Source:
         if inherited := next((source for source in given if source.kind == kind), None):

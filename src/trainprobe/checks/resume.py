@@ -104,7 +104,7 @@ class _Recorder(Listener):
             self.saved()
         if self._is_noting():
             given = tensors((args, kwargs)).values()
-            self._calls.append((model.training, [mark(t) for t in given if t.grad_fn is None]))
+            self._calls.append((model.training, [mark(t) for t in given if not t.requires_grad]))
 
     def backward_began(self, loss: torch.Tensor | None) -> None:
         # Calls in evaluation mode were validation without no_grad(), unless there are no others.

@@ -24,6 +24,8 @@ EXPLANATIONS = {
     "Call zero_grad() before backward() or after step().",
     "no-optimizer": "Trainable, with a gradient, but in no optimizer: {names}. Build the optimizer "
     "after the last change to the model and give it these, or freeze them.",
+    "orphan": "The optimizer holds what no model uses, as when a layer is replaced after the "
+    "optimizer is built: {names}.",
     "never-stepped": "The optimizer that holds {names} never takes a step. Call optimizer.step().",
     "zero-rate": "The learning rate stays 0 for {names}. "
     "Look at the rate, and at whether the scheduler is stepped.",
@@ -34,6 +36,7 @@ EXPLANATIONS = {
 }
 _OPEN = {
     "too-few": "The run was too short to judge {names}. Give it more steps, or raise --timeout.",
+    "idle": "The optimizer of {names} had not been used yet. Raise --steps, or --ignore them.",
     "waiting": "The learning rate of {names} was still warming up, to a peak that is not known. "
     "Shorten the warm-up for this check, or raise --steps.",
     "compensated": "{names} barely moved in {dtype}, but this optimizer may carry the rounding "
@@ -43,7 +46,6 @@ _REMARKS = {
     "faint": "Gradients are too faint so far to move {names}.",
     "fixed-model": "In no optimizer, and in evaluation mode, so taken to be fixed: {names}. "
     "requires_grad_(False) would spare their gradients.",
-    "idle": "The optimizer of {names} had not been used yet, so they were not checked.",
 }
 _FINE = ("learns", "warming", "redundant")
 
@@ -68,7 +70,7 @@ class Update:
 
     @property
     def has_doubts(self) -> bool:
-        return any(state in self._found for state in (*EXPLANATIONS, *_OPEN, "idle"))
+        return any(state in self._found for state in (*EXPLANATIONS, *_OPEN))
 
     def faults(self) -> list[TensorFault]:
         return [TensorFault(h.name, state) for state in EXPLANATIONS for h in self._of(state)]
@@ -116,7 +118,9 @@ class Update:
     def _without_steps(self, history: History) -> str:
         held = id(history.weight) in self._held
         if not history.reached:  # such as a moving average, or a backbone under no_grad
-            return "idle" if held and history.weight.requires_grad else "frozen"
+            if not (held and history.weight.requires_grad):
+                return "frozen"
+            return "never-stepped" if self._finished else "idle"
         if mark(history.weight) != history.start:  # by hand, or from a master copy
             history.moved = 1.0
             return "learns"
@@ -127,6 +131,8 @@ class Update:
         apart = self._held and owner is not None and id(owner) not in self._optimized
         if apart and owner is not None and not owner.training:  # such as a perceptual loss
             return "fixed-model"
+        if not (self._held or self._finished or self._histories.updates > 1):
+            return "too-few"
         if not self._held and history.sibling and history.sibling.learns:
             return "redundant"
         return "no-optimizer"
@@ -136,6 +142,8 @@ class Update:
             return "redundant"
         if history.reached:
             return "cleared" if history.steps >= 2 or self._finished else "too-few"
+        if history.gradient is None and history.owner is None:
+            return "orphan" if history.steps >= _CONVINCING_STEPS else "too-few"
         if history.gradient is None:
             return "no-gradient" if history.steps >= _CONVINCING_STEPS else "too-few"
         assert history.group is not None

@@ -1,5 +1,6 @@
 """Walking nested values, and small measurements of tensors."""
 
+import ctypes
 import dataclasses
 import math
 import zlib
@@ -63,7 +64,7 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def flaw(tensor: torch.Tensor) -> str:
-    """ "NaN", "inf", or nothing."""
+    """What is not finite in it: "NaN", "inf", or nothing."""
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_meta:
         return ""
     tensor = dense(tensor)
@@ -110,7 +111,7 @@ def mark(value: Any) -> Mark:
     if torch.nn.parameter.is_lazy(value):
         return Mark(0, "uninitialised")
     flat = dense(value).cpu().contiguous().flatten()
-    digest = zlib.crc32(flat.clone().view(torch.uint8).numpy().data) if flat.numel() else 0
+    digest = zlib.crc32((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr()))
     sample: list[float] = []
     if flat.is_floating_point() and flat.numel():
         sample = flat[:: max(len(flat) // _SAMPLE, 1) | 1].double().tolist()

@@ -164,10 +164,12 @@ def _train(runner: Runner, question: Question) -> tuple[Trial, Path, Record]:
 def _add_origin(runner: Runner, trial: Trial, trace_from: int, finite: Check) -> None:
     orders = replace(trial.options, trace_from=trace_from)
     origin: Origin | None = runner.run(replace(trial, task=_TRACE, options=orders)).findings
-    if finite.status == "skip" and (origin is None or origin.is_overflow):
-        finite.detail += " That is normal at first: give the program more steps."
-    elif origin is not None:
+    if origin is not None and (finite.status == "fail" or not origin.is_overflow):
+        if finite.status == "pass":
+            finite.detail = "The GradScaler skipped the last steps, and not for their scale."
         finite.status, finite.detail = "fail", f"{finite.detail} {origin.sentence}"
+    elif finite.status == "skip":
+        finite.detail += " That is normal at first: give the program more steps."
 
 
 def _reload(runner: Runner, trial: Trial, scratch: Path, found: Trained, finite: Check) -> Check:

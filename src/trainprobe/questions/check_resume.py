@@ -96,7 +96,9 @@ class _Runs:
 
     def crashed(self, what: str, record: Record, is_fault: bool) -> Check:
         self._result.traceback, self._result.output = record.traceback, record.output
-        is_fault = is_fault and "trainprobe" not in record.detail and record.ending != "timeout"
+        is_fault = (
+            is_fault and "bug in trainprobe" not in record.detail and record.ending != "timeout"
+        )
         return Check("resume", "fail" if is_fault else "skip", f"{what} {record.detail}")
 
 

@@ -1,0 +1,76 @@
+"""Run `check` on every planted fault, on the healthy programs under five seeds, and on DistilBERT.
+
+    python benchmarks/check_suite.py [faults] [healthy] [distilbert] [--seeds 5] [--batch-size 2]
+
+The last part downloads distilbert/distilbert-base-uncased.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import trainprobe
+from trainprobe.trials.runner import Runner
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT / "tests"))
+
+from check_cases import FAULTS, HEALTHY  # noqa: E402
+
+
+def count_right(runner, cases, seeds):
+    right = 0
+    for name, case in cases.items():
+        for seed in seeds:
+            only = {"only": ("finite", case.fails)} if case.fails else {}
+            if complaint := case.complaint(case.run(runner, Path.cwd(), seed, **only)):
+                print(f"{name}, seed {seed}: {complaint}", flush=True)
+            right += not complaint
+    return right
+
+
+def faults(runner, options):
+    right = count_right(runner, FAULTS, [0])
+    print(f"planted faults caught and named: {right} of {len(FAULTS)} (target: all, at least 15)")
+    return right == len(FAULTS)
+
+
+def healthy(runner, options):
+    right, runs = count_right(runner, HEALTHY, range(options.seeds)), len(HEALTHY) * options.seeds
+    print(f"healthy runs that pass: {right} of {runs} (target: all, at least 8 programs x 5 seeds)")
+    return right == runs
+
+
+def distilbert(runner, options):
+    began = time.perf_counter()
+    target = f"{ROOT / 'examples' / 'distilbert_ner.py'}:job"
+    result = trainprobe.check([target], ["--batch-size", options.batch_size])
+    for check in result.checks:
+        print(f"{check.status}  {check.name}: {check.detail}")
+    lengths = {probe.shape.partition("x")[2] for probe in result.probes if probe.step_seconds}
+    exact = [each.max_difference for each in (*result.reloads, *result.resumes)]
+    print(f"lengths probed: {sorted(map(int, lengths))} (target: 32 and 512 among them)")
+    print(f"reload and resume differ by {exact} (target: 0); {time.perf_counter() - began:.0f} s")
+    passed = all(check.status == "pass" for check in result.checks)
+    return passed and exact == [0, 0] and lengths >= {"32", "512"}
+
+
+def main():
+    parts = {part.__name__: part for part in (faults, healthy, distilbert)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--batch-size", type=int, default=2, help="for DistilBERT")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, Runner() as runner:
+        os.chdir(folder)
+        met = [parts[name](runner, options) for name in options.parts]
+        os.chdir(ROOT)
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
