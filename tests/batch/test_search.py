@@ -80,8 +80,14 @@ def test_data_without_a_loader_runs_out(find):
     assert (answer.batch_size, answer.limited_by) == (20, "plateau")
 
 
-def test_a_placeholder_that_changes_nothing(find):
-    answer, status = find("N = 4", STEPS)
+def test_a_batch_that_comes_up_short_is_disclosed(find):
+    answer, _ = find("N = min(N, 20)", STEPS, max=22)
+    assert answer.warnings == ["At 22, the model was given a batch of only 20."]
+
+
+@pytest.mark.parametrize("effective", [None, 64])
+def test_a_placeholder_that_changes_nothing(find, effective):
+    answer, status = find("N = 4", STEPS, effective=effective)
     assert (status, answer.batch_size, answer.limited_by) == (3, None, "no-effect")
     assert answer.verdict == "unknown" and "changes nothing" in answer.reason
 

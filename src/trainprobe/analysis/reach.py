@@ -26,8 +26,7 @@ def ceiling(runs: Mapping[int, Activity], last: int, accumulating: bool = False)
     sizes = sorted(runs)
     if samples := data_size(runs[sizes[-1]], sizes[-1]):
         samples = -(-samples // runs[sizes[-1]].replicas)  # each rank's share
-        found = _short_batch(runs) or samples
-        return Ceiling(min(found, samples), "dataset")
+        return Ceiling(min(_short_batch(runs) or samples, samples), "dataset")
     if found := _short_batch(runs):
         return Ceiling(found, "plateau")
     top = sizes[-1]

@@ -4,7 +4,7 @@ import ast
 import importlib.util
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -43,7 +43,8 @@ def _with_objects(job: Job, flags: Flags) -> Job:
             "--objects is passed on to the Job's batch, which does not take it. "
             "Define it as batch(n, objects=20)."
         )
-    return replace(job, batch=partial(job.batch, objects=flags.objects))
+    batch: Callable[..., object] = job.batch
+    return replace(job, batch=partial(batch, objects=flags.objects))
 
 
 def _ready_made(library: str, name: str, flags: Flags) -> Job:

@@ -155,7 +155,7 @@ def _around_models(watcher: Watcher, around: Callable[[nn.Module, Callable[[], A
             return call(module, *args, **kwargs)
         return around(module, lambda: call(module, *args, **kwargs))
 
-    nn.Module.__call__ = __call__  # type: ignore[method-assign, assignment]
+    nn.Module.__call__ = __call__  # type: ignore[method-assign]
 
 
 def _before_backward(action: Callable[[], None]) -> None:
