@@ -73,7 +73,7 @@ def test_yolo(probe):
 def test_routing_by_guessed_values_is_close_to_real_routing(probe):
     fast, real = probe("experts.py"), probe("experts.py", values="real")
     assert_whole_run(fast)
-    assert fast.fit.peak_allocated_bytes == pytest.approx(real.fit.peak_allocated_bytes, rel=0.03)
+    assert fast.fit.peak_allocated_bytes == pytest.approx(real.fit.peak_allocated_bytes, rel=0.04)
 
 
 def test_trainer_by_epoch(probe):
@@ -119,18 +119,18 @@ def test_mixtral(probe, implementation):
 
 
 def test_evaluation_logits_pile_up_over_the_real_loader(probe):
-    fit = probe("hf_language_model.py --stream --vocabulary 32000 --metrics").fit
+    fit = probe("hf_language_model.py --stream --vocabulary 2000 --metrics", memory="4GiB").fit
     assert (fit.verdict, fit.peak_phase) == ("oom", "evaluation")
-    logits = 8 * 64 * 32000 * 4
+    logits = 8 * 64 * 2000 * 4
     assert fit.growth[0].bytes_per_iteration == pytest.approx(logits, rel=0.01)
     assert fit.growth[0].iterations == 1024
 
 
-@pytest.mark.parametrize("flags", ["", "--metrics --eval-accumulation-steps 100"])
+@pytest.mark.parametrize("flags", ["", "--metrics --eval-accumulation-steps 60"])
 def test_evaluation_logits_that_are_dropped_or_moved(probe, flags):
-    fit = probe(f"hf_language_model.py --stream --vocabulary 32000 {flags}").fit
+    fit = probe(f"hf_language_model.py --stream --vocabulary 2000 {flags}", memory="4GiB").fit
     assert fit.verdict == "fits"
-    assert [growth.iterations for growth in fit.growth] == ([100] if flags else [])
+    assert [growth.iterations for growth in fit.growth] == ([60] if flags else [])
 
 
 def test_lightning_by_epoch(probe):

@@ -68,6 +68,13 @@ def test_tensors_without_a_storage_can_be_tagged():
     assert torch.func.grad(loss)(torch.ones(3, device="cuda")).tolist() == [1, 1, 1]
 
 
+@pytest.mark.parametrize("move", [lambda m: m.to("cuda"), lambda m: m.cuda()])
+def test_a_lazy_module_moves_before_its_first_call(move):
+    model = move(nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d()))
+    assert model(torch.ones(2, 3, device="cuda")).is_cuda
+    assert model[0].weight.shape == (8, 3) and model[1].running_mean.shape == (8,)
+
+
 def test_cuda_graphs_are_refused():
     with pytest.raises(Unsupported, match="CUDA graphs"):
         torch.cuda.CUDAGraph()

@@ -34,7 +34,7 @@ def install() -> None:
     for name in _SHARED:
         if (op := backend.find(name)) is not None:
             backend.implement(name, functools.partial(op._handle.redispatch_boxed, _CPU_KEYS), _KEY)
-    kernels = {
+    kernels: dict[str, Any] = {
         "_coalesce": _coalesce,
         "add.Tensor": _add,
         "add_.Tensor": _add_in_place,

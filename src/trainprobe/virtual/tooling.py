@@ -12,6 +12,7 @@ from trainprobe.virtual.disguise import translate
 def install() -> None:
     _profile_the_host_only()
     _load_scripts_through_the_host()
+    _let_lazy_parameters_move()
 
 
 def _profile_the_host_only() -> None:
@@ -36,3 +37,22 @@ def _load_scripts_through_the_host() -> None:
         return load(f, "cpu", *args, **kwargs).to(map_location)
 
     torch.jit.load = load_script
+
+
+def _let_lazy_parameters_move() -> None:
+    """They refuse all but a list of methods, and hide their shape from our Python kernels."""
+    lazy: Any = torch.nn.parameter.UninitializedTensorMixin
+
+    def on_data(name: str) -> Any:
+        def convert(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+            with torch._C.DisableTorchFunctionSubclass():
+                data = getattr(self.data, name)(*args, **kwargs)
+                # A module keeps its parameter and takes the data, but replaces its buffer.
+                return (
+                    data if isinstance(self, torch.nn.Parameter) else data.as_subclass(type(self))
+                )
+
+        return convert
+
+    for name in ("to", "cuda", "cpu", "half", "float", "double"):
+        setattr(lazy, name, on_data(name))

@@ -15,6 +15,8 @@ from trainprobe.watch import current
 # Given the watcher, the loader and a function that starts its own iterator, returns ours.
 Wrap = Callable[[Any, Any, Callable[[], Any]], Any]
 
+_wrappers: set[Callable[..., Any]] = set()
+
 
 def wrap_iterators(wrap: Wrap) -> None:
     def __init_subclass__(kind: Any, **options: Any) -> None:
@@ -36,7 +38,8 @@ def _wrap_class(kind: Any, wrap: Wrap) -> None:
         start = functools.partial(iterate, loader)
         return wrap(watcher, loader, start if kind is DataLoader else lambda: _Unwatched(start))
 
-    if getattr(iterate, "__code__", None) is not __iter__.__code__:  # not inherited from ours
+    if iterate not in _wrappers:  # an inherited one serves this class too
+        _wrappers.add(__iter__)
         kind.__iter__ = __iter__
     for subclass in kind.__subclasses__():
         _wrap_class(subclass, wrap)

@@ -8,7 +8,7 @@ from torchvision.ops import MultiScaleRoIAlign
 
 class Scenes(torch.utils.data.Dataset):
     def __len__(self):
-        return 1000
+        return 400
 
     def __getitem__(self, index):
         corners = torch.rand(1 + index % 4, 2) * 30
