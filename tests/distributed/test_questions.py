@@ -41,14 +41,14 @@ LARGE = """
             return self.linear(x)
 
     model = nn.Sequential(*(Block() for _ in range(16)))
-    early = torch.optim.Adam(model.parameters())
+    early = {early} and torch.optim.Adam(model.parameters())
     if "RANK" in os.environ:
         torch.cuda.set_device(0)
         torch.distributed.init_process_group("nccl")
     model.to("cuda")
     if "RANK" in os.environ:
         model = nn.parallel.DistributedDataParallel(model)
-    optimizer = {optimizer}
+    optimizer = early or torch.optim.Adam(model.parameters())
     for _ in range(3):
         model(torch.ones(2, 4096, device="cuda")).sum().backward()
         optimizer.step()
@@ -86,7 +86,7 @@ def test_plan_divides_an_epoch_among_the_ranks_and_pays_for_each_card(runner, sc
 
 @pytest.mark.parametrize("nproc", [None, 2])
 def test_sharding_is_simulated_on_a_script_that_does_not_shard(runner, ask, script, nproc):
-    text = LARGE.format(optimizer="torch.optim.Adam(model.parameters())")
+    text = LARGE.format(early=False)
     if nproc is None:
         text = text.replace('"RANK" in os.environ', "False")
     base = ask(script(text), gpu="t4", memory="3GiB", nproc=nproc)
@@ -97,7 +97,7 @@ def test_sharding_is_simulated_on_a_script_that_does_not_shard(runner, ask, scri
 
 
 def test_sharding_is_not_promised_where_the_optimizer_would_miss_the_shards(runner, ask, script):
-    text = LARGE.format(optimizer="early").replace('"RANK" in os.environ', "False")
+    text = LARGE.format(early=True).replace('"RANK" in os.environ', "False")
     base = ask(script(text), gpu="t4", memory="3GiB")
     assert base.fit.verdict == "oom"
     assert sharding(Case(runner, base)) is None

@@ -19,6 +19,7 @@ def test_simulated_tensor_bytes_match_a_real_run(ask, strategy):
     simulated = ask(*words, nproc=2, ranks="all", environment=TENSORS_ONLY).fit
     assert (real.verdict, real.basis, len(real.ranks)) == ("fits", "measured", 2), real.reason
     for ours, theirs in zip(simulated.ranks, real.ranks, strict=True):
+        assert theirs.step_seconds > 0
         assert ours.peak_allocated_bytes == pytest.approx(theirs.peak_allocated_bytes, rel=0.03)
 
 

@@ -47,6 +47,17 @@ def test_each_strategy_holds_its_share_of_the_optimizer(ask, words, shards, repl
     assert not found.fit.warnings
 
 
+def test_offloaded_shards_leave_the_gpu_and_the_steps_are_still_seen(ask):
+    found = ask(STRATEGIES, "fsdp2", "offload", nproc=4)
+    assert (found.fit.verdict, found.fit.global_batch_size) == ("fits", 4 * BATCH)
+    assert state_bytes(found) == 0
+
+
+def test_real_values_give_the_same_peak(ask):
+    fast, real = (ask(STRATEGIES, "fsdp2", nproc=2, values=v).fit for v in ("fast", "real"))
+    assert real.peak_allocated_bytes == fast.peak_allocated_bytes, real.reason
+
+
 def test_ddp_keeps_a_second_copy_of_the_gradients_unless_they_are_views(ask):
     plain, views = (ask(STRATEGIES, "ddp", option, nproc=2).fit for option in ("", "view"))
     saved = plain.peak_allocated_bytes - views.peak_allocated_bytes

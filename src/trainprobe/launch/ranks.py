@@ -20,7 +20,7 @@ def spawn_in_place(world: World | None) -> None:
         fn(world.local_rank if world else 0, *args)
         return None if rest.get("join", more[0] if more else True) else _Joined()
 
-    torch.multiprocessing.spawn = torch.multiprocessing.start_processes = spawn  # type: ignore[assignment]
+    torch.multiprocessing.spawn = torch.multiprocessing.start_processes = spawn
 
 
 class _Joined:

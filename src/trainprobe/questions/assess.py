@@ -57,6 +57,8 @@ def _measure_ranks(runner: Runner, trial: Trial, epochs: float | None) -> dict[i
     each = {}
     for rank, record in ranks.run_real_ranks(runner, trial).items():
         each[rank] = Assessment(trial, judge(trial, record, None, epochs), record)
+        if _may_be_our_fault(trial, record):
+            each[rank].fit.warnings.append("Its loops had been shortened before it failed.")
         if each[rank].fit.verdict in ("fits", "tight"):
             add_measured_step(each[rank].fit, record.findings, trial.target.kind == "job")
     return each

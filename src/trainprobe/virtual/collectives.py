@@ -156,7 +156,7 @@ def _wait_after_backward() -> None:
             _append("wait", 0, 1, 1, overlaps=False)
         return result
 
-    torch.autograd._engine_run_backward = run_and_wait  # type: ignore[assignment]
+    torch.autograd._engine_run_backward = run_and_wait
 
 
 def _refuse_messages(*args: Any) -> Any:
@@ -168,12 +168,13 @@ def _refuse_messages(*args: Any) -> Any:
 
 def _reduce(tensor: Tensor, a: Arguments) -> None:
     """Minima, maxima and means of equal values are those values."""
+    operations: Any = dist.ReduceOp
     operation = a["reduce_op"].op()
     if tensor.dtype == torch.bool:
         return
-    if operation == int(dist.ReduceOp.SUM):
+    if operation == int(operations.SUM):
         tensor.mul_(a["size"])
-    elif operation == int(dist.ReduceOp.PRODUCT):
+    elif operation == int(operations.PRODUCT):
         tensor.pow_(a["size"])
 
 
@@ -214,8 +215,10 @@ def _gather_into_tensors(a: Arguments) -> None:
                 continue
             raise ValueError("output tensor size must be equal to world_size times input size")
         if source.numel():
-            part = source.reshape(1, -1)
-            target.view(a["size"], -1).copy_(part.clone() if part.is_cpu else part)
+            rows, rank = target.view(a["size"], -1), a["rank"]
+            is_in_place = target.untyped_storage() is source.untyped_storage()
+            for others in (rows[:rank], rows[rank + 1 :]) if is_in_place else (rows,):
+                others.copy_(source.reshape(1, -1))
 
 
 def _scatter_lists(a: Arguments) -> None:

@@ -91,7 +91,7 @@ def _place_wrapper_tensors() -> None:
             kwargs["device"] = translate(kwargs["device"])
         return make(*args, **kwargs)
 
-    torch.Tensor._make_wrapper_subclass = staticmethod(make_on_virtual)  # type: ignore[method-assign]
+    torch.Tensor._make_wrapper_subclass = staticmethod(make_on_virtual)  # type: ignore[method-assign, assignment]
 
 
 class _SyncBatchNorm:

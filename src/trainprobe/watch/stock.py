@@ -49,6 +49,8 @@ class Stock:
         self._device.tag(self._state(), "optimizer_state")
 
     def is_on_device(self, tensor: torch.Tensor | None) -> bool:
+        if mesh := getattr(tensor, "device_mesh", None):  # FSDP may keep its shards on the CPU
+            return mesh.device_type == self._device.kind
         return tensor is not None and local_part(tensor).device.type == self._device.kind
 
     def _state(self) -> Iterator[torch.Tensor]:

@@ -19,7 +19,7 @@ from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import static_tcp_rendezvous
 
-from trainprobe.data.record import Record
+from trainprobe.data.record import Ending, Record
 from trainprobe.data.trial import Trial
 from trainprobe.data.world import Launch
 from trainprobe.errors import UsageError
@@ -109,10 +109,10 @@ def _watch(ranks: list[_Rank], timeout: float, is_over: threading.Event, channel
     while not is_over.wait(_POLL_SECONDS):
         for text in ranks[0].mailbox.new_progress():
             channel.progress(text)
-        records = [rank.mailbox.record() for rank in ranks]
-        if all(records):
+        sent = [rank.mailbox.record() for rank in ranks]
+        if all(sent):
             break
-        if any(record and record.ending != "finished" for record in records):
+        if any(record and record.ending != "finished" for record in sent):
             is_over.wait(_GRACE_SECONDS)
             break
         if any(rank.pid() for rank in ranks):  # imports are not counted
@@ -144,7 +144,7 @@ def _gather(ranks: list[_Rank]) -> dict[int, Record]:
     cause = records[first]
     if cause.ending not in ("stopped", "usage"):
         cause.detail = f"Rank {first} failed, which ended them all. {cause.detail}"
-    ending = "stopped" if cause.ending == "stopped" else "killed"
+    ending: Ending = "stopped" if cause.ending == "stopped" else "killed"
     ordered = {first: cause}
     for rank in ranks:
         own = records.get(rank.number) or rank.mailbox.partial()

@@ -31,10 +31,11 @@ def split_layers(mesh):
 
 
 def shard(mesh):
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
+    policy = CPUOffloadPolicy() if "offload" in options else OffloadPolicy()
     for part in (*model, model):
-        fully_shard(part, mesh=mesh)
+        fully_shard(part, mesh=mesh, offload_policy=policy)
 
 
 model = nn.Sequential(*(block() for _ in range(DEPTH)))
