@@ -149,7 +149,7 @@ def cannot_shrink(size: int, fit: Fit) -> str:
     return (
         f"at {size} it {takes} {format_size(fit.peak_device_bytes)}, in the {fit.peak_phase} "
         f"phase. The largest parts are {shares}."
-    )
+    ) + " That is within the prediction's error of running out." * (fit.verdict == "tight")
 
 
 def _as_job(target: Any, shape: Sequence[int] | None, tokens: int | None, objects: Any) -> Any:
