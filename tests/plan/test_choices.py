@@ -67,11 +67,12 @@ def test_only_what_fits_in_memory_is_recommended(program, planned, verdict):
     assert (result.exit_status, plan.verdict, plan.epochs, plan.settings) == (1, verdict, 0, {})
 
 
-@pytest.mark.parametrize("batches", [6, 1500])  # it runs out of memory while watched, or not
-def test_growth_that_outlives_an_epoch_limits_the_epochs(program, planned, batches):
+# The first runs out of memory while it is watched; the second is projected to.
+@pytest.mark.parametrize(("batches", "epochs"), [(6, 100), (300, 2)])
+def test_growth_that_outlives_an_epoch_limits_the_epochs(program, planned, batches, epochs):
     name = program(f"""
         kept, loader = [], DataLoader(Data({batches}), 1)
-        for epoch in range(100):
+        for epoch in range({epochs}):
             for x in loader:
                 kept.append(torch.empty({(3000 << 18) // batches}, device=device))
                 step(x)

@@ -9,7 +9,7 @@ from trainprobe.data.results import Fit, InputPipeline
 from trainprobe.units import format_duration
 
 _SATURATED = 0.75  # of the cores; workers that keep fewer busy are waiting for something else
-_WORTH_SAYING = 0.25  # of the step, added to it by a loader without workers
+_WORTH_SAYING = 0.8  # the share of the time that the device works, below which to warn
 
 
 def main_loader(activity: Activity) -> Loop | None:
@@ -64,7 +64,7 @@ def add_input(fit: Fit, activity: Activity, cpus: int | None) -> None:
         sets_pace=seconds > step,
         samples_per_second=size / both,
     )
-    if fit.input.sets_pace or (not loader.workers and seconds > _WORTH_SAYING * step):
+    if step / both < _WORTH_SAYING:
         fit.warnings.append(_advice(fit, fit.input, loader, step / both))
 
 

@@ -1,6 +1,6 @@
 """The batch sizes that a plan chooses among, each run and timed on one GPU."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from trainprobe.analysis import reach
 from trainprobe.analysis.budget import Schedule, Work
@@ -33,6 +33,7 @@ class Candidate:
     schedule: Schedule | None = None  # None if it cannot be planned, as its fit then explains
     shape: Shape | None = None
     most_epochs: int | None = None  # where it was seen to run out of memory after more
+    _judged: dict[Work, Fit] = field(default_factory=dict)
 
     @property
     def batch_size(self) -> int | None:
@@ -42,14 +43,23 @@ class Candidate:
     def has_room(self, work: Work) -> bool:
         if self.most_epochs and work.epochs > self.most_epochs:
             return False
+        batches = self.schedule.batches_for(work.samples) * work.epochs if self.schedule else 0
+        lasting = (g for g in self.assessment.fit.growth if g.phase == "training")
+        if any(g.outlives_epoch and batches > g.iterations_that_fit for g in lasting):
+            return False  # which spares a search most of its judging
         return self.fit_for(work).verdict == "fits"
 
     def fit_for(self, work: Work) -> Fit:
         """The verdict on a run of this length, which matters where memory grows."""
+        if not self.assessment.fit.growth or self.schedule is None:
+            return self.assessment.fit
+        if work not in self._judged:
+            self._judged[work] = self._judge(work, self.schedule.batches_for(work.samples))
+        return self._judged[work]
+
+    def _judge(self, work: Work, batches: int) -> Fit:
         fit, record = self.assessment.fit, self.assessment.record
-        if not fit.growth or self.schedule is None:
-            return fit
-        activity = _resized(record.findings, self.schedule.batches_for(work.samples), work.epochs)
+        activity = _resized(record.findings, batches, work.epochs)
         new = judge(self.assessment.trial, replace(record, findings=activity), None, work.epochs)
         if fit.verdict == "oom" and new.verdict == "tight":  # the run may have had no limit
             return fit
