@@ -41,7 +41,7 @@ def _load_scripts_through_the_host() -> None:
 
 def _let_lazy_parameters_move() -> None:
     """They refuse all but a list of methods, and hide their shape from our Python kernels."""
-    lazy: Any = torch.nn.parameter.UninitializedTensorMixin
+    lazy: Any = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
 
     def on_data(name: str) -> Any:
         def convert(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
