@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from trainprobe.questions.check import check
     from trainprobe.questions.fit import fit
     from trainprobe.questions.plan import plan
+    from trainprobe.questions.report import report
 
 __all__ = [
     "Job",
@@ -27,6 +28,7 @@ __all__ = [
     "fit",
     "gpus",
     "plan",
+    "report",
 ]
 
 # Workers and their children import this package too, and need none of these.
@@ -38,6 +40,7 @@ _LAZY = {
     "fit": "trainprobe.questions.fit:fit",
     "gpus": "trainprobe.hardware.catalogue:all_gpus",
     "plan": "trainprobe.questions.plan:plan",
+    "report": "trainprobe.questions.report:report",
 }
 
 
@@ -46,6 +49,11 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'trainprobe' has no attribute {name!r}")
     module, _, attribute = _LAZY[name].partition(":")
     return getattr(importlib.import_module(module), attribute)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext trainprobe` calls."""
+    importlib.import_module("trainprobe.notebook").register(shell)
 
 
 def __dir__() -> list[str]:

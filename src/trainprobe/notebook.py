@@ -9,6 +9,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from trainprobe.questions.report import report
+
 
 def register(shell: Any) -> None:
     from IPython.core.error import UsageError
@@ -22,9 +24,7 @@ def register(shell: Any) -> None:
             output = _run(_command(shlex.split(line), cell, result))
             if not result.exists():
                 raise UsageError(output.strip())
-            from trainprobe.questions.report import load_result
-
-            return load_result(result)
+            return report(result)
 
     shell.register_magic_function(trainprobe, "line_cell")
 

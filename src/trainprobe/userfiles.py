@@ -16,7 +16,6 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_MAX_BYTES = 1 << 20
 _MARKS = (  # UTF-32 first, since its little-endian mark begins with UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -31,7 +30,7 @@ def read_toml(path: str | os.PathLike[str], table: Sequence[str] = ()) -> dict[s
     `table`, such as ("tool", "trainprobe"), selects one table and leaves the keys of the others
     unchecked; the result is empty if the file does not have it.
     """
-    text = _read_text(path)
+    text = read_text(path)
     try:
         data = _parse(text)
     except ValueError as error:
@@ -58,7 +57,7 @@ def read_json(path: str | os.PathLike[str]) -> Any:
                 raise UsageError(f"{path} gives {key!r} twice in one object. Remove one.")
         return _plain_keys(table, path)
 
-    text = _read_text(path).replace("\N{NO-BREAK SPACE}", " ")
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")
     try:
         return json.loads(text, object_pairs_hook=pairs)
     except ValueError as error:
@@ -77,15 +76,17 @@ def _parse(text: str) -> dict[str, Any]:
         return tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))
 
 
-def _read_text(path: str | os.PathLike[str]) -> str:
+def read_text(
+    path: str | os.PathLike[str], what: str = "a settings file", most_mib: int = 1
+) -> str:
     try:
         with Path(os.path.expanduser(path)).open("rb") as file:
-            raw = file.read(_MAX_BYTES + 1)
+            raw = file.read((most_mib << 20) + 1)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise UsageError(f"Cannot read {path}: {reason}. Check the path.") from None
-    if len(raw) > _MAX_BYTES:
-        raise UsageError(f"{path} is over 1 MiB, too large for a settings file. Check the path.")
+    if len(raw) > most_mib << 20:
+        raise UsageError(f"{path} is over {most_mib} MiB, too large for {what}. Check the path.")
     try:
         text = raw.decode(_encoding(raw))
     except UnicodeDecodeError:

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from rich.console import Console
 
 from trainprobe import UsageError
 from trainprobe.analysis.bench import recommend, rows_of
@@ -18,8 +17,8 @@ from trainprobe.data.bench import BenchResult
 from trainprobe.data.modes import parse_mode
 from trainprobe.data.timings import Contest, Timing
 from trainprobe.questions.earlier import read_earlier
-from trainprobe.reports import markup
-from trainprobe.reports.bench import bench_csv, bench_markdown, show_bench
+from trainprobe.reports import markdown
+from trainprobe.reports.bench import bench_csv
 from trainprobe.reports.spreadsheet import to_csv
 
 HERE = Path(__file__).parent
@@ -166,14 +165,12 @@ def test_user_text_stays_text_in_every_report():
     name = "=1+1|[red]<b>*x*\x1b[2J"
     shown = name.removesuffix("\x1b[2J")
     result = result_of(timing("fp32", 1), timing("bf16+channels-last", 0.5), case=name, size=32)
-    console = Console(file=io.StringIO(), width=80)
-    console.print(show_bench(result))
-    assert f"{shown}, batch 32" in console.file.getvalue()
-    assert "bf16+channels-last 0.500" in " ".join(console.file.getvalue().split())
+    assert f"{shown}, batch 32" in str(result)
+    assert "bf16+channels-last 0.500" in " ".join(str(result).split())
     first, second = csv.DictReader(io.StringIO(bench_csv(result)))
     assert (first["case"], first["peak_bytes"]) == (f"'{shown}", "")
     assert float(second["speedup"]) == pytest.approx(2)
-    page = MarkdownIt().enable("table").render(bench_markdown(result))
+    page = MarkdownIt().enable("table").render(result.to_markdown())
     assert "=1+1|[red]&lt;b&gt;*x*" in page
     assert page.count("<tr>") == 3
 
@@ -194,7 +191,7 @@ def test_no_cell_is_a_formula_under_either_separator(text):
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(AWKWARD.filter(str.strip))
 def test_escaped_markdown_renders_as_itself(text):
-    opening, inline, _ = MarkdownIt().enable("strikethrough").parse(markup.escape(text))
+    opening, inline, _ = MarkdownIt().enable("strikethrough").parse(markdown.escape(text))
     assert opening.type == "paragraph_open"
     assert [(part.type, part.content) for part in inline.children] == [
         ("text", " ".join(text.split()))

@@ -9,7 +9,6 @@ from trainprobe.questions.plan import plan_all
 from trainprobe.questions.remedies import Case, sharding
 from trainprobe.questions.setup import Where, make_target
 from trainprobe.questions.wishes import read_wishes
-from trainprobe.reports.batch import show_batch
 from trainprobe.reports.ranks import batches
 
 DDP = """
@@ -62,7 +61,7 @@ def test_batch_gives_the_size_for_a_rank_and_for_all(runner, script):
     [found] = result.results
     assert (found.batch_size, found.global_batch_size, found.limited_by) == (240, 960, "dataset")
     assert found.command_line == "torchrun --nproc-per-node=4 train.py 240"
-    assert batches(found) in [str(part) for part in show_batch(result).renderables]
+    assert batches(found) in " ".join(str(result).split())
 
 
 def test_the_effective_batch_is_shared_among_the_ranks(runner, script):

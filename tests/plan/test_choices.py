@@ -5,10 +5,8 @@ import os
 
 import pytest
 from pytest import approx
-from rich.console import Console
 
 from trainprobe import UsageError
-from trainprobe.reports.plan import show_plan
 from trainprobe.units import format_duration
 
 # Each sample takes 1 GiB, which the virtual GPU does not mind.
@@ -24,10 +22,7 @@ for epoch in range(3):
 
 
 def shown(result):
-    console = Console(width=200)
-    with console.capture() as captured:
-        console.print(show_plan(result))
-    return " ".join(captured.get().split())
+    return " ".join(str(result).split())
 
 
 def test_the_grid_and_its_recommendation(program, planned):

@@ -8,7 +8,6 @@ from trainprobe.cli import options
 from trainprobe.cli.delivery import Delivery
 from trainprobe.questions.batch import Limits, check_target, search_all
 from trainprobe.questions.setup import Where, make_target
-from trainprobe.reports.batch import show_batch
 from trainprobe.units import parse_fraction
 
 
@@ -29,15 +28,15 @@ def command(
     settings: options.Set = None,
     values: options.Values = "fast",
     no_weights: options.NoWeights = False,
-    epochs: Annotated[
-        float | None, Option(metavar="N", help="Project memory that keeps growing over N epochs.")
-    ] = None,
+    epochs: options.Epochs = None,
     nproc: options.Nproc = None,
     nodes: options.Nodes = "1",
     ranks: options.Ranks = None,
     network: options.Network = None,
     timeout: options.Timeout = "10m",
     json: options.Json = None,
+    html: options.Html = None,
+    markdown: options.Markdown = None,
     show_output: options.ShowOutput = False,
 ) -> None:
     """Find the largest batch that fits. Mark it with {batch} or :batch:."""
@@ -46,8 +45,7 @@ def command(
     check_target(chosen, limits, epochs)
     world = nproc, nodes, ranks, network
     trials = Where(gpu, device, memory, values, not no_weights, timeout, *world).trials(chosen)
-    delivery = Delivery(json, show_output)
+    delivery = Delivery(json, html, markdown, show_output)
     with delivery.runner() as runner:
         result = search_all(runner, trials, limits, epochs)
-    delivery.show(show_batch(result))
     delivery.finish(result)

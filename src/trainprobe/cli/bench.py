@@ -1,16 +1,14 @@
 """`trainprobe bench`."""
 
-import os
 from typing import Annotated
 
 from typer import Option
 
 from trainprobe.cli import options
-from trainprobe.cli.delivery import Delivery, check_writable, write
-from trainprobe.errors import UsageError
+from trainprobe.cli.delivery import Delivery, write
 from trainprobe.questions.bench import TOLERANCE, answer, make_order, make_question, make_trials
 from trainprobe.questions.setup import Where
-from trainprobe.reports.bench import bench_csv, bench_markdown, show_bench
+from trainprobe.reports.bench import bench_csv
 
 
 def command(
@@ -45,11 +43,10 @@ def command(
     settings: options.Set = None,
     timeout: options.Timeout = "10m",
     json: options.Json = None,
+    html: options.Html = None,
+    markdown: options.Markdown = None,
     csv: Annotated[
         str | None, Option("--csv", metavar="FILE", help="Write the rows as CSV; - for stdout.")
-    ] = None,
-    markdown: Annotated[
-        str | None, Option("--markdown", metavar="FILE", help="Write Markdown; - for stdout.")
     ] = None,
     show_output: options.ShowOutput = False,
 ) -> None:
@@ -60,22 +57,8 @@ def command(
     order = make_order(modes, batch_sizes, train, duration)
     trials = make_trials(target, (), settings or (), order, Where(gpu, device, timeout=timeout))
     question = make_question(trials, tolerance, compare, fail_slower)
-    _check_destinations({"--json": json, "--csv": csv, "--markdown": markdown}, compare)
-    delivery = Delivery(json, show_output)
-    delivery.console.stderr = "-" in (json, csv, markdown)
+    delivery = Delivery(json, html, markdown, show_output, {"--csv": csv}, {"--compare": compare})
     with delivery.runner() as runner:
         result = answer(runner, question)
-    delivery.show(show_bench(result))
     write(csv, bench_csv(result))
-    write(markdown, bench_markdown(result))
     delivery.finish(result)
-
-
-def _check_destinations(destinations: dict[str, str | None], compare: str | None) -> None:
-    taken = {os.path.realpath(compare): "--compare"} if compare else {}
-    for option, destination in destinations.items():
-        check_writable(option, destination)
-        if destination is not None:
-            place = destination if destination == "-" else os.path.realpath(destination)
-            if (other := taken.setdefault(place, option)) != option:
-                raise UsageError(f"{other} and {option} both name {destination}. Change one.")

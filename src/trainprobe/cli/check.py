@@ -9,7 +9,6 @@ from trainprobe.cli.delivery import Delivery
 from trainprobe.questions.check import Wishes, answer, prepare
 from trainprobe.questions.check_keep import Keep
 from trainprobe.questions.setup import Where, make_target
-from trainprobe.reports.check import show_check
 
 Names = list[str] | None
 
@@ -49,6 +48,8 @@ def command(
     force: Annotated[bool, Option("--force", help="Let --keep overwrite files.")] = False,
     timeout: options.Timeout = "10m",
     json: options.Json = None,
+    html: options.Html = None,
+    markdown: options.Markdown = None,
     show_output: options.ShowOutput = False,
 ) -> None:
     """Prove that a training run learns, reloads, resumes and exports."""
@@ -58,8 +59,7 @@ def command(
     )  # fmt: skip
     program = make_target(target or [], settings=settings or ())
     question = prepare(program, Where(gpu, device, timeout=timeout), wishes, Keep(keep, force))
-    delivery = Delivery(json, show_output)
+    delivery = Delivery(json, html, markdown, show_output)
     with delivery.runner() as runner:
         result = answer(runner, question)
-    delivery.show(show_check(result))
     delivery.finish(result)

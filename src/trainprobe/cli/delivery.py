@@ -2,19 +2,19 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
 import typer
-from rich.console import Console, RenderableType
-from rich.status import Status
 from rich.text import Text
 
 from trainprobe.data.results import Result
 from trainprobe.errors import UsageError
+from trainprobe.reports import formats, terminal
+from trainprobe.reports.blocks import Block, literal
 from trainprobe.trials.runner import Runner
 
 
@@ -23,50 +23,80 @@ class Delivery:
     """Checks its destinations when it is made, before any expensive work."""
 
     json: str | None = None
+    html: str | None = None
+    markdown: str | None = None
     show_output: bool = False
+    writes: dict[str, str | None] = field(default_factory=dict)  # the command's own, by option
+    reads: dict[str, str | None] = field(default_factory=dict)  # never to be overwritten
 
     def __post_init__(self) -> None:
-        check_writable("--json", self.json)
+        shared = {"--json": self.json, "--html": self.html, "--markdown": self.markdown}
+        taken = {os.path.realpath(path): option for option, path in self.reads.items() if path}
+        for option, destination in (shared | self.writes).items():
+            if destination is not None:
+                _check_writable(option, destination)
+                place = destination if destination == "-" else os.path.realpath(destination)
+                if (other := taken.setdefault(place, option)) != option:
+                    raise UsageError(f"{other} and {option} both name {destination}. Change one.")
         # Standard output holds one document, so the terminal's report gives way to it.
-        self.console = Console(stderr=self.json == "-", highlight=False, emoji=False)
-        self._status: Status | None = None
+        self._console = terminal.console(stderr="-" in taken)
+        self._shown = False
 
     @contextmanager
     def runner(self) -> Iterator[Runner]:
-        errors = Console(stderr=True)
-        echo = _echo if self.show_output else None
-        if self.show_output or not errors.is_terminal:
-            with Runner(echo=echo) as runner:
+        # One console for both, so that a report shown in mid-run goes above the spinner.
+        console = self._console if self._console.is_terminal else terminal.console(stderr=True)
+        if self.show_output or not console.is_terminal:
+            with Runner(echo=_echo if self.show_output else None) as runner:
                 yield runner
             return
         with (
-            errors.status("starting") as status,
-            Runner(lambda text: status.update(Text(text))) as runner,
+            console.status("starting") as status,
+            Runner(lambda text: status.update(Text(literal(text)))) as runner,
         ):
-            self._status = status
             yield runner
-        self._status = None
 
-    def show(self, report: RenderableType) -> None:
-        if self._status is not None:  # the spinner would be left in the middle of the report
-            self._status.stop()
-        self.console.print(report)
-        if self._status is not None:
-            self._status.start()
+    def show(self, blocks: Iterable[Block]) -> None:
+        terminal.show(blocks, self._console, continued=self._shown)
+        self._shown = True
+
+    def save(self, result: Result) -> None:
+        """Write the files that were asked for."""
+        for destination, render in (
+            (self.json, Result.to_json),
+            (self.html, formats.to_html),
+            (self.markdown, formats.to_markdown),
+        ):
+            if destination is not None:
+                write(destination, render(result))
 
     def finish(self, result: Result) -> NoReturn:
-        """Write the files that were asked for, and exit with the result's status."""
-        write(self.json, result.to_json())
+        """Show it, unless that has begun, save it, and exit with its status."""
+        if not self._shown:
+            self.show(formats.describe(result))
+        self.save(result)
         raise typer.Exit(result.exit_status)
 
 
-def check_writable(option: str, destination: str | None) -> None:
-    if destination in (None, "-"):
+def write(destination: str | None, content: str | bytes) -> None:
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    if destination == "-":
+        sys.stdout.flush()
+        sys.stdout.buffer.write(data)
+    elif destination is not None:
+        try:
+            Path(destination).write_bytes(data)
+        except OSError as error:
+            raise UsageError(f"Cannot write {destination} ({error.strerror}).") from None
+
+
+def _check_writable(option: str, destination: str) -> None:
+    if destination == "-":
         return
-    path = Path(str(destination))
+    path = Path(destination)
     if path.is_dir():
         raise UsageError(f"{option} {destination} is a folder. Name a file.")
-    if path.suffix in (".py", ".ipynb"):
+    if path.suffix in (".py", ".ipynb"):  # the option's value was forgotten
         raise UsageError(f"{option} would overwrite {destination}. Name a file for the result.")
     if not path.parent.is_dir():
         raise UsageError(f"{option} {destination}: there is no folder {path.parent}. Create it.")
@@ -78,16 +108,6 @@ def check_writable(option: str, destination: str | None) -> None:
             path.unlink()
     except OSError as error:
         raise UsageError(f"{option}: cannot write {destination} ({error.strerror}).") from None
-
-
-def write(destination: str | None, text: str) -> None:
-    if destination == "-":
-        sys.stdout.write(text)
-    elif destination is not None:
-        try:
-            Path(destination).write_text(text, encoding="utf-8", errors="backslashreplace")
-        except OSError as error:
-            raise UsageError(f"Cannot write {destination} ({error.strerror}).") from None
 
 
 def _echo(text: str) -> None:

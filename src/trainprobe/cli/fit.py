@@ -5,12 +5,11 @@ from typing import Annotated
 from typer import Option
 
 from trainprobe.cli import options
-from trainprobe.cli.delivery import Delivery
+from trainprobe.cli.delivery import Delivery, write
 from trainprobe.questions.advice import advise_all
-from trainprobe.questions.fit import assess_all, fit_result
+from trainprobe.questions.fit import assess_all, fit_result, pickled_snapshot, with_stacks
 from trainprobe.questions.setup import Where, make_target
-from trainprobe.reports.fit import show_fit
-from trainprobe.reports.remedies import show_remedies
+from trainprobe.reports.fit import describe_fit, describe_remedies
 
 
 def command(
@@ -21,9 +20,7 @@ def command(
     settings: options.Set = None,
     values: options.Values = "fast",
     no_weights: options.NoWeights = False,
-    epochs: Annotated[
-        float | None, Option(metavar="N", help="Project memory that keeps growing over N epochs.")
-    ] = None,
+    epochs: options.Epochs = None,
     no_advice: Annotated[
         bool, Option("--no-advice", help="Do not simulate remedies after oom or tight.")
     ] = False,
@@ -34,6 +31,11 @@ def command(
     network: options.Network = None,
     timeout: options.Timeout = "10m",
     json: options.Json = None,
+    html: options.Html = None,
+    markdown: options.Markdown = None,
+    snapshot: Annotated[
+        str | None, Option(metavar="FILE", help="Write a memory snapshot for PyTorch's visualiser.")
+    ] = None,
     show_output: options.ShowOutput = False,
 ) -> None:
     """Say whether a training run fits in a GPU's memory."""
@@ -41,12 +43,16 @@ def command(
         gpu, device, memory, values, not no_weights, timeout, nproc, nodes, ranks, network
     )
     trials = where.trials(make_target(target or [], settings=settings or ()))
-    delivery = Delivery(json, show_output)
+    if snapshot is not None:
+        trials = with_stacks(trials)
+    delivery = Delivery(json, html, markdown, show_output, {"--snapshot": snapshot})
     with delivery.runner() as runner:
         assessments = assess_all(runner, trials, epochs, cpus)
         result = fit_result(assessments)
-        delivery.show(show_fit(result))
+        delivery.show(describe_fit(result))
         if not no_advice:
             advise_all(runner, assessments, epochs)
-    delivery.show(show_remedies(result))
+    delivery.show(describe_remedies(result))
+    if snapshot is not None and (data := pickled_snapshot(assessments[0])):
+        write(snapshot, data)
     delivery.finish(result)

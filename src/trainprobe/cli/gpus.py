@@ -7,12 +7,12 @@ from trainprobe.cli import options
 from trainprobe.cli.delivery import Delivery, write
 from trainprobe.data.results import SCHEMA
 from trainprobe.hardware.catalogue import all_gpus
-from trainprobe.reports.gpus import show_gpus
+from trainprobe.reports.gpus import describe_gpus
 
 
 def command(json: options.Json = None) -> None:
     """List the cards that --gpu can simulate."""
     gpus = all_gpus()
-    Delivery(json).show(show_gpus(gpus))
+    Delivery(json).show(describe_gpus(gpus))
     listing = {"schema": SCHEMA, "command": "gpus", "gpus": [dataclasses.asdict(g) for g in gpus]}
     write(json, dumps(listing, indent=2) + "\n")

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from trainprobe.cli import batch, bench, calibrate, check, fit, gpus, plan
+from trainprobe.cli import batch, bench, calibrate, check, fit, gpus, plan, report
+from trainprobe.cli.defaults import WithDefaults
 from trainprobe.errors import UsageError
 from trainprobe.version import __version__
 
@@ -14,13 +15,10 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 
 # Parsing stops at the target: what follows it is the target's own.
 _TAKES_TARGET = {"allow_interspersed_args": False, "ignore_unknown_options": True}
-app.command("fit", context_settings=_TAKES_TARGET)(fit.command)
-app.command("batch", context_settings=_TAKES_TARGET)(batch.command)
-app.command("plan", context_settings=_TAKES_TARGET)(plan.command)
-app.command("check", context_settings=_TAKES_TARGET)(check.command)
-app.command("bench", context_settings=_TAKES_TARGET)(bench.command)
-app.command("gpus")(gpus.command)
-app.command("calibrate")(calibrate.command)
+for _module in (fit, batch, plan, check, bench, report, gpus, calibrate):
+    _name = _module.__name__.rpartition(".")[2]
+    _settings = {} if _module in (report, gpus, calibrate) else _TAKES_TARGET
+    app.command(_name, cls=WithDefaults, context_settings=_settings)(_module.command)
 
 
 def _show_version(wanted: bool) -> None:

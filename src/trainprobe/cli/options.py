@@ -31,6 +31,9 @@ Values = Annotated[
 NoWeights = Annotated[
     bool, Option("--no-weights", help="Do not download or read pretrained weights.")
 ]
+Epochs = Annotated[
+    float | None, Option(metavar="N", help="Project memory that keeps growing over N epochs.")
+]
 Nproc = Annotated[
     str | None, Option(metavar="N[,N]", help="Run as torchrun would, with N ranks on a machine.")
 ]
@@ -47,5 +50,11 @@ Cpus = Annotated[
 Timeout = Annotated[str, Option(metavar="TIME", help="Give up on one run after this long.")]
 Json = Annotated[
     str | None, Option("--json", metavar="FILE", help="Write the result as JSON; - for stdout.")
+]
+Html = Annotated[
+    str | None, Option("--html", metavar="FILE", help="Write the result as one offline page.")
+]
+Markdown = Annotated[
+    str | None, Option("--markdown", metavar="FILE", help="Write it as Markdown; - for stdout.")
 ]
 ShowOutput = Annotated[bool, Option("--show-output", help="Show what the program prints.")]

@@ -9,7 +9,6 @@ from trainprobe.cli.delivery import Delivery
 from trainprobe.questions.plan import plan_all
 from trainprobe.questions.setup import Where, make_target
 from trainprobe.questions.wishes import read_wishes
-from trainprobe.reports.plan import show_plan
 
 
 def command(
@@ -51,6 +50,8 @@ def command(
     network: options.Network = None,
     timeout: options.Timeout = "10m",
     json: options.Json = None,
+    html: options.Html = None,
+    markdown: options.Markdown = None,
     show_output: options.ShowOutput = False,
 ) -> None:
     """Say how many epochs or samples fit in a time budget."""
@@ -68,8 +69,7 @@ def command(
         price=price,
         cpus=cpus,
     )
-    delivery = Delivery(json, show_output)
+    delivery = Delivery(json, html, markdown, show_output)
     with delivery.runner() as runner:
         result = plan_all(runner, trials, wishes)
-    delivery.show(show_plan(result))
     delivery.finish(result)

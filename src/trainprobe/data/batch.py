@@ -23,6 +23,7 @@ class SizeTrial:
     verdict: Verdict
     peak_device_bytes: int | None
     note: str = ""  # why it was not chosen, where the verdict does not say
+    samples_per_second: float | None = None
 
 
 @dataclass

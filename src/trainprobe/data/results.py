@@ -1,11 +1,16 @@
 """Results: the answers that commands print, save as JSON and return to Python."""
 
 import dataclasses
+import importlib
 import json
+import math
+import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 SCHEMA = 1
+
+_NUMBERS = re.compile(r"\[\n([\s\d.,e+-]+)\]")  # a list of them goes on one line
 
 Verdict = Literal["fits", "tight", "oom", "unknown"]
 PeakPhase = Literal["setup", "forward", "backward", "optimizer", "evaluation"]
@@ -152,9 +157,7 @@ class Result:
     target: str = ""
     environment: dict[str, str] = field(default_factory=dict)
     protection: str = ""  # what guarded the user's files
-    redirected: list[str] = field(
-        default_factory=list
-    )  # the files that the program tried to change
+    redirected: list[str] = field(default_factory=list)  # files that the program tried to change
 
     @property
     def exit_status(self) -> int:
@@ -162,7 +165,24 @@ class Result:
         raise NotImplementedError
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self), indent=2, allow_nan=False) + "\n"
+        text = json.dumps(_finite(dataclasses.asdict(self)), indent=2)
+        return _NUMBERS.sub(lambda match: f"[{' '.join(match[1].split())}]", text) + "\n"
+
+    def to_html(self) -> str:
+        """A page that needs no other file."""
+        return _formats().to_html(self)
+
+    def to_markdown(self) -> str:
+        return _formats().to_markdown(self)
+
+    def __str__(self) -> str:
+        return _formats().to_text(self)
+
+    def _repr_html_(self) -> str:
+        return _formats().to_html_fragment(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
 
 @dataclass(kw_only=True)
@@ -174,6 +194,20 @@ class FitResult(Result):
     @property
     def exit_status(self) -> int:
         return status_of([fit.verdict for fit in self.results])
+
+
+def _formats() -> Any:
+    """Reports depend on this module, so it reaches them only when a caller asks."""
+    return importlib.import_module("trainprobe.reports.formats")
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, and a diverged loss must not cost the user their result."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def status_of(verdicts: list[Verdict]) -> int:

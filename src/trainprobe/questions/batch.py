@@ -126,7 +126,8 @@ def answer(found: Search, target: Target, limits: Limits) -> Batch:
         )
     for size, each in found.assessments.items():
         note = _objection(found, size) if each.fit.verdict in ("fits", "unknown") else ""
-        result.trials.append(SizeTrial(size, each.fit.verdict, each.fit.peak_device_bytes, note))
+        figures = each.fit.verdict, each.fit.peak_device_bytes
+        result.trials.append(SizeTrial(size, *figures, note, each.fit.samples_per_second))
     if fit.basis == "measured" and limits.fraction > REAL_SHARE:
         result.assumptions.append(
             f"Sizes were held to {REAL_SHARE:.0%} of the memory, since real runs vary."

@@ -1,7 +1,10 @@
 """Will it fit?"""
 
+import pickle
 from collections.abc import Sequence
+from dataclasses import replace
 
+from trainprobe.analysis.snapshot import snapshot
 from trainprobe.data.results import FitResult
 from trainprobe.data.trial import Trial
 from trainprobe.errors import UsageError
@@ -58,3 +61,16 @@ def fit_result(assessments: list[Assessment]) -> FitResult:
     shared = about(assessments[0].trial.target, [each.record for each in assessments])
     fits = [each.fit for each in assessments]
     return FitResult(results=fits, fewest_cards=fewest_cards(fits), **shared)
+
+
+def with_stacks(trials: list[Trial]) -> list[Trial]:
+    """The trial, ready for a snapshot."""
+    if len(trials) != 1 or trials[0].gpu is None:
+        raise UsageError("--snapshot holds one simulated run. Give --gpu with one card.")
+    return [replace(trials[0], stacks=True)]
+
+
+def pickled_snapshot(assessment: Assessment) -> bytes | None:
+    """None if the worker was lost before it could say what it had seen."""
+    activity = assessment.record.findings
+    return None if activity is None else pickle.dumps(snapshot(activity))

@@ -1,63 +1,63 @@
-"""The answer of `batch`, for the terminal."""
+"""The answer of `batch`."""
 
+import textwrap
 from collections.abc import Iterator
 
-from rich.console import Group, RenderableType
-from rich.text import Text
-
 from trainprobe.data.batch import Batch, BatchResult
-from trainprobe.reports.fit import failure, remarks
+from trainprobe.data.wording import count
+from trainprobe.reports import common
+from trainprobe.reports.blocks import Answer, Block, Code, Curve, Note, Notes, Point, Table, Toned
+from trainprobe.reports.common import TONES, digits, size, toned
+from trainprobe.reports.fit import failure, over_time, remarks
 from trainprobe.reports.ranks import batches, cards
-from trainprobe.reports.text import COLOURS, files_note, notes, plain, size, table
 
 _NOTE = 60  # characters of a trial's note; the deciding one is given in full
 
 
-def show_batch(result: BatchResult) -> RenderableType:
+def describe_batch(result: BatchResult) -> Iterator[Block]:
     answers = result.results
     detailed = min(answers, key=lambda each: (each.verdict != "unknown", each.batch_size or 0))
-    parts = [*_alone(detailed)] if len(answers) == 1 else [*_compared(answers)]
-    parts += failure(detailed)
+    yield from _alone(detailed) if len(answers) == 1 else _compared(answers)
+    for each in answers:
+        yield from _curves(each)
+    yield from over_time(detailed)
+    yield from failure(detailed)
     if detailed.batch_size and detailed.traceback:
-        parts.append(plain("\n" + detailed.traceback.rstrip()))
-    parts.append(notes([*remarks([*answers], detailed), *files_note(result)]))
-    return Group(*parts)
+        yield Code(detailed.traceback)
+    yield Notes([*remarks(answers, detailed), *common.files(result)])
 
 
-def _alone(answer: Batch) -> Iterator[RenderableType]:
+def _alone(answer: Batch) -> Iterator[Block]:
     where = f" on {cards(answer)} ({answer.basis})"
-    if answer.batch_size is None:
-        word, colour = ("UNKNOWN", "magenta") if answer.verdict == "unknown" else ("NONE", "red")
-        yield Text.assemble(plain(word, f"bold {colour}"), plain(where))
-    else:
+    detail = " ".join(filter(None, [answer.limit, batches(answer), _accumulation(answer)]))
+    if answer.batch_size is not None:
         peak = f": {size(answer.peak_device_bytes)} of {size(answer.capacity_bytes)}"
-        yield Text.assemble(plain(f"{answer.batch_size} FITS", "bold green"), plain(where + peak))
-    yield plain(answer.limit)
-    if text := batches(answer):
-        yield plain(text)
-    if text := _accumulation(answer):
-        yield plain(text)
+        yield Answer(f"{answer.batch_size} FITS", "good", where + peak, detail)
+    elif answer.verdict == "unknown":
+        yield Answer("UNKNOWN", "unsure", where, detail)
+    else:
+        yield Answer("NONE", "bad", where, detail)
     yield _trials([answer])
     if answer.command_line:
-        yield plain(f"\n{answer.command_line}", "bold")
+        yield Code(answer.command_line)
 
 
-def _compared(answers: list[Batch]) -> Iterator[RenderableType]:
+def _compared(answers: list[Batch]) -> Iterator[Block]:
     split = any(each.accumulation_steps for each in answers)
     rows = [
         (
             f"{cards(each)} ({each.basis})",
             each.limited_by,
-            plain(each.batch_size or "none", "bold green" if each.batch_size else "bold red"),
+            Toned(str(each.batch_size or "none"), "good" if each.batch_size else "bad"),
             *[each.accumulation_steps or "-"] * split,
             size(each.peak_device_bytes),
             size(each.capacity_bytes),
         )
         for each in answers
     ]
-    yield table(["GPU", "limited by", "size", *["accumulate"] * split, "peak", "of"], rows, left=2)
+    yield Table(["GPU", "limited by", "size", *["accumulate"] * split, "peak", "of"], rows, left=2)
     yield _trials(answers)
-    yield notes((cards(each), "bold", _outcome(each)) for each in answers)
+    yield Notes([Note(cards(each), _outcome(each), "strong") for each in answers])
 
 
 def _outcome(answer: Batch) -> str:
@@ -65,34 +65,40 @@ def _outcome(answer: Batch) -> str:
     return "\n".join(filter(None, [batches(answer), answer.command_line, reason]))
 
 
-def _trials(answers: list[Batch]) -> RenderableType:
+def _trials(answers: list[Batch]) -> Table:
     rows = [
         (
             cards(each),
-            plain(trial.verdict, COLOURS[trial.verdict]),
+            toned(trial.verdict),
             trial.size,
             size(trial.peak_device_bytes),
-            *[_short(trial.note)] * bool(trial.note),
+            Toned(textwrap.shorten(trial.note, _NOTE, placeholder="..."), "quiet"),
         )
         for each in answers
         for trial in each.trials
     ]
-    return table(["Trials", "verdict", "size", "peak", ""], rows, left=2)
+    return Table(["Trials", "verdict", "size", "peak", ""], rows, left=2, words=[4])
 
 
-def _short(note: str) -> Text:
-    text = plain(" ".join(note.split()), "dim")
-    text.truncate(_NOTE, overflow="ellipsis")
-    text.justify = "left"
-    return text
+def _curves(answer: Batch) -> Iterator[Block]:
+    memory, speed = [], []
+    for trial in answer.trials:
+        label, tone = f"{trial.size}, {trial.verdict}: ", TONES[trial.verdict]
+        if peak := trial.peak_device_bytes:
+            memory.append(Point(trial.size, peak, label + size(peak), tone))
+        if rate := trial.samples_per_second:
+            speed.append(Point(trial.size, rate, label + digits(rate), tone))
+    where = f"against batch size on {cards(answer)}"
+    yield Curve(f"Memory {where}", memory, "bytes", answer.capacity_bytes)
+    yield Curve(f"Samples a second {where}", speed, "count")
 
 
 def _accumulation(answer: Batch) -> str:
-    steps, count = answer.accumulation_steps, answer.updates_per_epoch
+    steps, updates = answer.accumulation_steps, answer.updates_per_epoch
     if steps is None:
         return ""
-    text = f"Micro-batch {answer.batch_size} x {steps} accumulation step{'s' * (steps > 1)}"
+    text = f"Micro-batch {answer.batch_size} x {count(steps, 'accumulation step')}"
     text += " on each rank." if answer.world_size else "."
-    if count:
-        text += f" An epoch then has {count:,} updates; set the learning-rate schedule by that."
+    if updates:
+        text += f" An epoch then has {updates:,} updates; set the learning-rate schedule by that."
     return text

@@ -1,19 +1,17 @@
-"""The answer of `calibrate`, for the terminal."""
+"""The answer of `calibrate`."""
 
 import shlex
 
-from rich.console import Group, RenderableType
-
 from trainprobe.data.calibration import CalibrateResult
-from trainprobe.reports.text import COLOURS, notes, plain, size, table
+from trainprobe.reports.blocks import Answer, Block, Note, Notes, Table
+from trainprobe.reports.common import size, warnings
 from trainprobe.units import format_duration
 
 
-def show_calibration(result: CalibrateResult) -> RenderableType:
-    remarks = [("Warning", "yellow", text) for text in result.warnings]
+def describe_calibration(result: CalibrateResult) -> list[Block]:
+    remarks = warnings(result.warnings)
     if result.file is None:
-        headline = plain(f"Nothing was written. {result.reason}", COLOURS["unknown"])
-        return Group(headline, notes(remarks))
+        return [Answer("Nothing was written.", "unsure", "", result.reason), Notes(remarks)]
     rows = [
         ("memory", size(result.capacity_bytes)),
         ("context", size(result.context_bytes)),
@@ -24,6 +22,6 @@ def show_calibration(result: CalibrateResult) -> RenderableType:
         rows.append(("launching an operator", format_duration(result.launch_seconds)))
     if result.largest_workspace_bytes is not None:
         rows.append(("largest convolution workspace", size(result.largest_workspace_bytes)))
-    remarks.append(("Next", "dim", f"trainprobe fit --gpu {shlex.quote(result.file)} train.py"))
-    headline = plain(f"Wrote {result.file} for {result.device}", "bold")
-    return Group(headline, table(["Measured", ""], rows), notes(remarks))
+    remarks.append(Note("Next", f"trainprobe fit --gpu {shlex.quote(result.file)} train.py"))
+    headline = Answer("Wrote", "good", f" {result.file} for {result.device}")
+    return [headline, Table(["Measured", ""], rows), Notes(remarks)]

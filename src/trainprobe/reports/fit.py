@@ -1,34 +1,54 @@
-"""The answer of `fit`, for the terminal."""
+"""The answer of `fit`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from rich.console import Group, RenderableType
-from rich.text import Text
-
-from trainprobe.data.results import Fit, FitResult, InputPipeline
+from trainprobe.data.results import Fit, FitResult, InputPipeline, Share
+from trainprobe.reports import common
+from trainprobe.reports.blocks import (
+    Answer,
+    Bar,
+    Bars,
+    Block,
+    Heading,
+    MemoryOverTime,
+    Note,
+    Notes,
+    Table,
+)
+from trainprobe.reports.common import TONES, digits, duration, duration_range, size, toned
 from trainprobe.reports.ranks import cards, each_rank, scaling
-from trainprobe.reports.text import COLOURS, files_note, notes, plain, size, table
-from trainprobe.units import format_duration
 
-_BAR = 24
-_OUTPUT_LINES = 20
+_LISTED = 3
 
 
-def show_fit(result: FitResult) -> RenderableType:
+def describe_fit(result: FitResult) -> Iterator[Block]:
+    """Without the remedies, which take longer and follow it."""
     fits = result.results
-    parts: list[RenderableType] = [headline(fit) for fit in fits]
-    detailed = _most_telling(fits)
-    parts += scaling(fits, result.fewest_cards)
+    order = ("unknown", "oom", "tight", "fits")
+    detailed = min(fits, key=lambda fit: order.index(fit.verdict))
+    yield from map(headline, fits)
+    yield from scaling(fits, result.fewest_cards)
     if len(fits) > 1 and detailed.breakdown_bytes:
-        parts.append(plain(f"\nOn {cards(detailed)}:", "bold"))
-    parts += [*each_rank(detailed), *_memory(detailed), *speed(fits, detailed), *failure(detailed)]
-    parts.append(notes([*remarks(fits, detailed), *files_note(result)]))
-    return Group(*parts)
+        yield Heading(f"On {cards(detailed)}")
+    yield from each_rank(detailed)
+    yield from over_time(detailed)
+    yield from _memory(detailed)
+    yield from speed(fits, detailed)
+    yield from failure(detailed)
+    yield Notes([*remarks(fits, detailed), *common.files(result)])
 
 
-def headline(fit: Fit) -> Text:
-    line = plain(fit.verdict.upper(), f"bold {COLOURS[fit.verdict]}")
-    text = f" on {cards(fit)} ({fit.basis})"
+def describe_remedies(result: FitResult) -> Iterator[Block]:
+    for fit in result.results:
+        if fit.remedies:
+            yield Heading(f"What helps on {cards(fit)} (each one simulated)")
+            rows = [(toned(r.verdict), size(r.peak_device_bytes), r.change) for r in fit.remedies]
+            yield Table(["verdict", "peak", "change"], rows, words=[2])
+        yield Notes([Note(f"On {cards(fit)}", text, "warn") for text in fit.advice])
+
+
+def headline(fit: Fit) -> Answer:
+    text, detail = f" on {cards(fit)} ({fit.basis})", fit.reason
     if fit.verdict in ("fits", "tight"):
         text += f": {size(fit.peak_device_bytes)} of {size(fit.capacity_bytes)}"
         if (fit.headroom_bytes or 0) >= 0:
@@ -36,93 +56,80 @@ def headline(fit: Fit) -> Text:
     elif fit.needed_bytes:
         text += f": it would take {size(fit.needed_bytes)}, and there is {size(fit.capacity_bytes)}"
     if fit.verdict == "tight":
-        text += "\nThat is within the prediction's own error, so it may not fit."
-    return Text.assemble(line, plain(text), plain(f"\n{fit.reason}" if fit.reason else ""))
+        detail = f"That is within the prediction's own error, so it may not fit. {detail}".strip()
+    return Answer(fit.verdict.upper(), TONES[fit.verdict], text, detail)
 
 
-def failure(fit: Fit) -> Iterator[RenderableType]:
+def over_time(fit: Fit) -> Iterator[Block]:
+    if fit.timeline is not None:
+        yield MemoryOverTime(f"Memory over the run ({fit.basis})", fit.timeline, fit.capacity_bytes)
+
+
+def failure(fit: Fit) -> Iterator[Block]:
     """The program's last words, when they explain why there is no verdict."""
-    if fit.verdict != "unknown":
-        return
-    if lines := fit.output.replace("\r", "\n").strip().splitlines()[-_OUTPUT_LINES:]:
-        yield plain("\nIts last output:", "bold")
-        yield plain("\n".join(lines), "dim")
-    if fit.traceback:
-        yield plain("\n" + fit.traceback.rstrip())
+    if fit.verdict == "unknown":
+        yield from common.last_words(fit.output, fit.traceback)
 
 
-def speed(fits: list[Fit], detailed: Fit) -> Iterator[RenderableType]:
+def speed(fits: Sequence[Fit], detailed: Fit) -> Iterator[Block]:
     """The step on each GPU, and what takes the time on one of them."""
-    if rows := [_step(fit, fit.step_seconds) for fit in fits if fit.step_seconds]:
-        yield table(["Step", "time", "range", "samples/s", "bound by"], rows)
-    if loaders := [_loader(fit, fit.input) for fit in fits if fit.input]:
-        yield table(
-            ["Data loader", "batch", "workers", "cores", "samples/s", "pace set by"], loaders
-        )
-    if slowest := detailed.slowest_operators[:3]:
-        shares = [(share.name, format_duration(share.seconds)) for share in slowest]
-        yield table([f"Slowest on {cards(detailed)}", ""], shares)
+    steps = [_step(fit) for fit in fits if fit.step_seconds]
+    yield Table(["Step", "time", "range", "samples/s", "bound by"], steps)
+    loaders = [_loader(fit, fit.input) for fit in fits if fit.input]
+    yield Table(["Data loader", "batch", "workers", "cores", "samples/s", "pace set by"], loaders)
+    slowest = detailed.slowest_operators[:_LISTED]
+    bars = [Bar(share.name, share.seconds, duration(share.seconds)) for share in slowest]
+    yield Bars(f"Slowest on {cards(detailed)}", bars)
 
 
-def _loader(fit: Fit, found: InputPipeline) -> tuple[object, ...]:
-    rate = found.samples_per_second
-    return (
-        f"{cards(fit)} ({found.basis})",
-        format_duration(found.batch_seconds),
-        found.workers,
-        found.cpus,
-        f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}",
-        "the loader" if found.sets_pace else "the step",
-    )
+def remarks(fits: Sequence[Fit], detailed: Fit) -> Iterator[Note]:
+    yield from common.warnings(text for fit in fits for text in fit.warnings)
+    if detailed.covers:
+        missing = ", ".join(detailed.not_reached)
+        yield Note("Covers", detailed.covers + (missing and f" Not reached: {missing}."))
+    yield from common.assumptions(text for fit in fits for text in fit.assumptions)
 
 
-def _step(fit: Fit, seconds: float) -> tuple[str, ...]:
-    rate = fit.samples_per_second
+def _step(fit: Fit) -> tuple[str, ...]:
     return (
         f"{cards(fit)} ({fit.basis})",
-        format_duration(seconds),
-        " to ".join(map(format_duration, fit.step_range_seconds or ())) or "-",
-        "-" if rate is None else f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}",
+        duration(fit.step_seconds),
+        duration_range(fit.step_range_seconds),
+        digits(fit.samples_per_second),
         fit.step_bound or "-",
     )
 
 
-def remarks(fits: list[Fit], detailed: Fit) -> Iterator[tuple[str, str, str]]:
-    for text in dict.fromkeys(text for fit in fits for text in fit.warnings):
-        yield "Warning", "yellow", text
-    if detailed.covers:
-        missing = (
-            f" Not reached: {', '.join(detailed.not_reached)}." if detailed.not_reached else ""
-        )
-        yield "Covers", "dim", detailed.covers + missing
-    for text in dict.fromkeys(text for fit in fits for text in fit.assumptions):
-        yield "Assumes", "dim", text
+def _loader(fit: Fit, found: InputPipeline) -> tuple[object, ...]:
+    return (
+        f"{cards(fit)} ({found.basis})",
+        duration(found.batch_seconds),
+        found.workers,
+        found.cpus,
+        digits(found.samples_per_second),
+        "the loader" if found.sets_pace else "the step",
+    )
 
 
-def _most_telling(fits: list[Fit]) -> Fit:
-    order = ("unknown", "oom", "tight", "fits")
-    return min(fits, key=lambda fit: order.index(fit.verdict))
-
-
-def _memory(fit: Fit) -> Iterator[RenderableType]:
+def _memory(fit: Fit) -> Iterator[Block]:
     total = fit.peak_device_bytes
     if not total:
         return
     phases = [(p.name, size(p.after_bytes), size(p.peak_bytes)) for p in fit.phases]
-    yield table(["Phase", "allocated after", "peak"], phases)
-    parts: list[tuple[object, ...]] = [
-        (name.replace("_", " "), size(value), plain(_bar(value / total), "cyan"))
+    yield Table(["Phase", "allocated after", "peak"], phases)
+    parts = [
+        Bar(name.replace("_", " "), value, size(value), name)
         for name, value in fit.breakdown_bytes.items()
         if value or name != "other"
     ]
     low, high = fit.peak_device_range_bytes or (total, total)
-    spread = f"{size(low)} to {size(high)}".ljust(_BAR) if high > low else ""
-    parts.append((plain("on the device", "bold"), plain(size(total), "bold"), spread))
-    yield table([f"Peak, in {fit.peak_phase}", "", ""], parts)
-    shares = [*fit.largest_modules[:3], *fit.largest_lines[:3]]
-    if shares:
-        yield table(["Largest at the peak", ""], [(s.name, size(s.bytes)) for s in shares])
+    spread = f"{size(low)} to {size(high)}" if high > low else ""
+    yield Bars(f"Peak, in {fit.peak_phase}", parts, ("on the device", size(total), spread))
+    yield _largest("Largest modules", fit.largest_modules)
+    yield _largest("Largest lines", fit.largest_lines)
 
 
-def _bar(share: float) -> str:
-    return ("#" * round(share * _BAR)).ljust(_BAR)
+def _largest(title: str, shares: list[Share]) -> Bars:
+    return Bars(
+        title, [Bar(share.name, share.bytes, size(share.bytes)) for share in shares[:_LISTED]]
+    )

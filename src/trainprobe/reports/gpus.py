@@ -1,12 +1,11 @@
-"""The catalogue, for the terminal."""
-
-from rich.console import Group, RenderableType
+"""The answer of `gpus`."""
 
 from trainprobe.data.gpu import Gpu
-from trainprobe.reports.text import plain, size, table
+from trainprobe.reports.blocks import Block, Paragraph, Table
+from trainprobe.reports.common import size
 
 
-def show_gpus(gpus: list[Gpu]) -> RenderableType:
+def describe_gpus(gpus: list[Gpu]) -> list[Block]:
     def figure(gpu: Gpu, name: str) -> str:
         return "~" * (name in gpu.estimated) + size(getattr(gpu, name))
 
@@ -20,5 +19,5 @@ def show_gpus(gpus: list[Gpu]) -> RenderableType:
         )
         for gpu in gpus
     ]
-    legend = "\nMemory is what torch can use. ~ marks an estimate. --gpu also takes a TOML file."
-    return Group(table(["name", "card", "memory", "context", "capability"], rows, 2), plain(legend))
+    legend = "Memory is what torch can use. ~ marks an estimate. --gpu also takes a TOML file."
+    return [Table(["name", "card", "memory", "context", "capability"], rows, 2), Paragraph(legend)]

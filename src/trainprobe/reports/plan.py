@@ -1,14 +1,14 @@
-"""The answer of `plan`, for the terminal."""
+"""The answer of `plan`."""
 
 from collections.abc import Iterator
 
-from rich.console import Group, RenderableType
-from rich.text import Text
-
 from trainprobe.data.plan import Cell, Plan, PlanResult, Rank, Stage
+from trainprobe.data.wording import count
+from trainprobe.reports import common
 from trainprobe.reports import fit as fit_report
+from trainprobe.reports.blocks import Answer, Block, Code, Note, Notes, Table, Toned
+from trainprobe.reports.common import duration_range, size, toned
 from trainprobe.reports.ranks import batches, cards
-from trainprobe.reports.text import COLOURS, files_note, notes, plain, size, table
 from trainprobe.units import format_duration
 
 _PARTS = {
@@ -21,35 +21,36 @@ _PARTS = {
 _LISTED_FAILURES = 3
 
 
-def show_plan(result: PlanResult) -> RenderableType:
+def describe_plan(result: PlanResult) -> Iterator[Block]:
     plans = result.results
     detailed = min(plans, key=lambda plan: (plan.fits_budget is not None, not plan.fits_budget))
-    parts: list[RenderableType] = [_headline(plan, result) for plan in plans]
-    parts += _stages(result.stages)
+    yield from (_headline(plan, result) for plan in plans)
+    yield from _stages(result.stages)
     for plan in plans:
-        parts += _grid(plan)
-    parts += [*_parts(plans), *fit_report.speed([*plans], detailed), *_ranking(result.ranking)]
-    parts += fit_report.failure(detailed)
-    remarks = [*_failures(result.stages), *fit_report.remarks([*plans], detailed)]
-    parts.append(notes([*remarks, *files_note(result)]))
-    parts += [_settings(plan) for plan in plans if plan.settings]
-    return Group(*parts)
+        yield from _grid(plan)
+    yield from _parts(plans)
+    yield from fit_report.speed(plans, detailed)
+    yield from _ranking(result.ranking)
+    yield from fit_report.over_time(detailed)
+    yield from fit_report.failure(detailed)
+    remarks = [*_failures(result.stages), *fit_report.remarks(plans, detailed)]
+    yield Notes([*remarks, *common.files(result)])
+    yield from (_settings(plan) for plan in plans if plan.settings)
 
 
-def _headline(plan: Plan, result: PlanResult) -> Text:
+def _headline(plan: Plan, result: PlanResult) -> Answer:
     where = f" on {cards(plan)} ({plan.basis})"
     if plan.total_seconds is None:
         return fit_report.headline(plan)
     if not plan.fits_budget:
-        return Text.assemble(plain("TOO SLOW", "bold red"), plain(f"{where}\n{plan.reason}"))
+        return Answer("TOO SLOW", "bad", where, plan.reason)
     if "steps" in plan.settings and not plan.dataset_samples and plan.epochs == 1:
         work = _count(plan.batches, "step")
     else:
         work = f"{_count(plan.epochs, 'epoch')} of {_count(plan.samples, 'sample')}"
     kept = f", with {format_duration(result.reserve_seconds)} kept" * bool(result.reserve_seconds)
     text = (
-        f"{where}: {work} at batch size {plan.batch_size}\n"
-        f"About {format_duration(plan.total_seconds)} ({_range(plan.total_range_seconds)}) of "
+        f"About {format_duration(plan.total_seconds)} ({duration_range(plan.total_range_seconds)}) of "
         f"{format_duration(result.budget_seconds)}{kept}, in {size(plan.peak_device_bytes)} of "
         f"{size(plan.capacity_bytes)}."
     )
@@ -58,11 +59,11 @@ def _headline(plan: Plan, result: PlanResult) -> Text:
     if plan.cost is not None:
         text += f" It costs {_money(plan.cost)}."
     if plan.as_written_seconds:
-        text += f"\nAs it is written, the program takes {format_duration(plan.as_written_seconds)}."
-    return Text.assemble(plain("FITS", "bold green"), plain(text))
+        text += f" As it is written, the program takes {format_duration(plan.as_written_seconds)}."
+    return Answer("FITS", "good", f"{where}: {work} at batch size {plan.batch_size}", text)
 
 
-def _stages(stages: list[Stage]) -> Iterator[RenderableType]:
+def _stages(stages: list[Stage]) -> Iterator[Block]:
     rows = [
         (
             stage.name,
@@ -74,19 +75,19 @@ def _stages(stages: list[Stage]) -> Iterator[RenderableType]:
         for stage in stages
     ]
     if rows:
-        yield table(["Stage", "samples", "time", "each", "failed"], rows)
+        yield Table(["Stage", "samples", "time", "each", "failed"], rows)
 
 
-def _failures(stages: list[Stage]) -> Iterator[tuple[str, str, str]]:
+def _failures(stages: list[Stage]) -> Iterator[Note]:
     for stage in stages:
         if not stage.samples:
-            yield "Warning", "yellow", f"{stage.name} makes no sample in the time that it has."
+            yield Note("Warning", f"{stage.name} makes no sample in the time that it has.", "warn")
         for cause, count in list(stage.failures.items())[:_LISTED_FAILURES]:
             text = f"{count:,} of {stage.calls:,} calls of {stage.name} {cause}."
-            yield "Failed", "yellow", text
+            yield Note("Failed", text, "warn")
 
 
-def _grid(plan: Plan) -> Iterator[RenderableType]:
+def _grid(plan: Plan) -> Iterator[Block]:
     """A column for each batch size. The cells come row by row."""
     if len(plan.grid) < 2:
         return
@@ -94,25 +95,25 @@ def _grid(plan: Plan) -> Iterator[RenderableType]:
     rows = [plan.grid[at : at + len(sizes)] for at in range(0, len(plan.grid), len(sizes))]
     if len(rows) == 1:
         listed = [(c.batch_size, _figure(c.samples), _figure(c.epochs), _cell(c)) for c in rows[0]]
-        yield table([f"Batch on {cards(plan)}", "samples", "epochs", "slow end"], listed)
+        yield Table([f"Batch on {cards(plan)}", "samples", "epochs", "slow end"], listed)
         return
     counted = len({cell.epochs for cell in plan.grid if cell.epochs}) > 1
     lines = [[_figure(row[0].samples), *(_cell(cell, counted) for cell in row)] for row in rows]
-    yield table([f"Slow end on {cards(plan)}, samples", *(f"batch {n}" for n in sizes)], lines)
+    yield Table([f"Slow end on {cards(plan)}, samples", *(f"batch {n}" for n in sizes)], lines)
 
 
-def _cell(cell: Cell, with_epochs: bool = False) -> Text:
+def _cell(cell: Cell, with_epochs: bool = False) -> Toned:
     if cell.verdict != "fits" or cell.total_range_seconds is None:
-        return plain(cell.verdict, COLOURS[cell.verdict])
+        return toned(cell.verdict)
     time = format_duration(cell.total_range_seconds[1])
     if not cell.fits:
-        return plain(f"{time} over", "red")
-    return plain(
-        f"{_count(cell.epochs, 'epoch')}, {time}" if with_epochs else f"{time} fits", "green"
+        return Toned(f"{time} over", "bad")
+    return Toned(
+        f"{_count(cell.epochs, 'epoch')}, {time}" if with_epochs else f"{time} fits", "good"
     )
 
 
-def _parts(plans: list[Plan]) -> Iterator[RenderableType]:
+def _parts(plans: list[Plan]) -> Iterator[Block]:
     timed = [plan for plan in plans if plan.parts_seconds]
     if not timed:
         return
@@ -123,10 +124,10 @@ def _parts(plans: list[Plan]) -> Iterator[RenderableType]:
     ]
     rows.append(["total", *(format_duration(plan.total_seconds or 0) for plan in timed)])
     rows.append(["one epoch", *(format_duration(plan.epoch_seconds or 0) for plan in timed)])
-    yield table(["Time", *(cards(plan) for plan in timed)], rows)
+    yield Table(["Time", *(cards(plan) for plan in timed)], rows)
 
 
-def _ranking(ranks: list[Rank]) -> Iterator[RenderableType]:
+def _ranking(ranks: list[Rank]) -> Iterator[Block]:
     if not ranks:
         return
     priced = any(each.cost is not None for each in ranks)
@@ -140,20 +141,16 @@ def _ranking(ranks: list[Rank]) -> Iterator[RenderableType]:
         for each in ranks
     ]
     work = f"{_count(ranks[0].epochs, 'epoch')} of {_count(ranks[0].samples, 'sample')}"
-    yield table([work, "time", "rank", *("cost", "rank") * priced], rows)
+    yield Table([work, "time", "rank", *("cost", "rank") * priced], rows)
 
 
-def _settings(plan: Plan) -> Text:
+def _settings(plan: Plan) -> Code:
     lines = [f"{name.upper()} = {value}" for name, value in plan.settings.items()]
-    return plain("\n".join([f"\n# {cards(plan)}: {plan.command_line}", *lines]), "bold")
-
-
-def _range(ends: tuple[float, float] | None) -> str:
-    return " to ".join(map(format_duration, ends or ()))
+    return Code("\n".join([f"# {cards(plan)}: {plan.command_line}", *lines]))
 
 
 def _count(number: int | None, noun: str) -> str:
-    return f"{_figure(number)} {noun}{'s' * (number != 1)}"
+    return f"all {noun}s" if number is None else count(number, noun)
 
 
 def _figure(number: int | None) -> str:

@@ -1,13 +1,11 @@
-"""Several ranks in the terminal: each rank's figures, and how the run scales."""
+"""Several ranks: each rank's figures, and how the run scales."""
 
 from collections.abc import Iterator
 
-from rich.console import RenderableType
-
 from trainprobe.data.plan import Rank
 from trainprobe.data.results import Fit
-from trainprobe.reports.text import COLOURS, plain, size, table
-from trainprobe.units import format_duration
+from trainprobe.reports.blocks import Block, Paragraph, Table
+from trainprobe.reports.common import digits, duration, size, toned
 
 
 def cards(fit: Fit | Rank) -> str:
@@ -21,44 +19,40 @@ def batches(fit: Fit) -> str:
     return f"Batch {fit.batch_size:,} on each rank, {fit.global_batch_size:,} in all."
 
 
-def each_rank(fit: Fit) -> Iterator[RenderableType]:
+def each_rank(fit: Fit) -> Iterator[Block]:
     if text := batches(fit):
-        yield plain(text)
+        yield Paragraph(text)
     if len(fit.ranks) > 1:
         rows = [
             (
                 f"{rank.rank}{' (shown)' * (rank.rank == fit.rank)}",
-                plain(rank.verdict, COLOURS[rank.verdict]),
+                toned(rank.verdict),
                 size(rank.peak_allocated_bytes),
                 size(rank.peak_device_bytes),
-                _time(rank.step_seconds),
+                duration(rank.step_seconds),
             )
             for rank in fit.ranks
         ]
-        yield table(["Rank", "verdict", "allocated", "on the device", "step"], rows, left=2)
+        yield Table(["Rank", "verdict", "allocated", "on the device", "step"], rows, left=2)
 
 
-def scaling(fits: list[Fit], fewest: dict[str, int | None]) -> Iterator[RenderableType]:
+def scaling(fits: list[Fit], fewest: dict[str, int | None]) -> Iterator[Block]:
     if not fewest:
         return
     rows = [
         (
             cards(fit),
-            plain(fit.verdict, COLOURS[fit.verdict]),
+            toned(fit.verdict),
             size(fit.peak_device_bytes),
             fit.global_batch_size or "-",
-            _time(fit.step_seconds),
-            f"{fit.samples_per_second:,.1f}" if fit.samples_per_second else "-",
+            duration(fit.step_seconds),
+            digits(fit.samples_per_second),
         )
         for fit in fits
     ]
-    yield table(["Cards", "verdict", "each", "global batch", "step", "samples/s"], rows, left=2)
+    yield Table(["Cards", "verdict", "each", "global batch", "step", "samples/s"], rows, left=2)
     found = [f"{count} x {gpu}" for gpu, count in fewest.items() if count]
     text = (
         f"Fewest cards that fit: {', '.join(found)}." if found else "None of these was seen to fit."
     )
-    yield plain(f"\n{text}", "bold")
-
-
-def _time(seconds: float | None) -> str:
-    return format_duration(seconds) if seconds else "-"
+    yield Paragraph(text)

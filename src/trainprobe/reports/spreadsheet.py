@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Iterable, Sequence
 
-from trainprobe.reports.text import plain
+from trainprobe.reports.blocks import literal
 
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # with their full-width forms
 
@@ -25,5 +25,5 @@ def _cell(value: object) -> object:
     if value is None or isinstance(value, int | float):
         return value
     # A reader that splits at semicolons does not see a quote that opens in mid-line.
-    pieces = plain(" ".join(str(value).split())).plain.split(";")
+    pieces = literal(" ".join(str(value).split())).split(";")
     return ";".join(f"'{p}" if p.lstrip('" ').startswith(_FORMULA_STARTS) else p for p in pieces)
