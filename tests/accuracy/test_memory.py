@@ -39,7 +39,8 @@ def test_a_peak_matches_the_real_one(runner, name, tolerances):
     for kind, tolerance in tolerances.items():
         assert abs(rows[kind].error) < tolerance, kind
     low, high = fit.peak_device_range_bytes
-    assert low < rows.get("device", rows.get("reserved")).on_device < high < 1.2 * fit.peak_device_bytes
+    real = rows.get("device", rows.get("reserved")).on_device
+    assert low < real < high < 1.2 * fit.peak_device_bytes
 
 
 @pytest.mark.parametrize(
