@@ -126,6 +126,10 @@ FAULTS = {
         "finite", "masked_fill gave inf|softmax gave NaN",
         after("mask = torch.ones_like(ids)", "    mask[1] = 0"), script="tagger",
     ),
+    "divergence that the script stops at": fault(
+        "finite", "The program ended|It began where", ADAM_TO_SGD, ("lr=1e-3", "lr=1e30"),
+        (BACKWARD, f"assert loss.isfinite()\n        {BACKWARD}"),
+    ),
     "detached body": fault("update", "No gradient reaches body.weight", hidden("h = h.detach()")),
     "unused layer": fault(
         "update", "pooler.weight and pooler.bias|--ignore", layer("self.pooler = nn.Linear(2, 2)")
@@ -211,7 +215,7 @@ FAULTS = {
         "export", "at length 1|Python number", LISTED_POSITIONS, script="tagger"
     ),
     "axis that comes out fixed": fault(
-        "export", "axis 1 of ids (length) came out fixed at 12",
+        "export", "axis came out fixed at 12",
         LISTED_POSITIONS, script="tagger", exporter="dynamo",
     ),
     "branch on the length": fault(
@@ -277,6 +281,9 @@ HEALTHY = {
     ),
     "device named in forward": healthy(
         CUDA, hidden("h = h + torch.ones(16).to(device)"), only="export"
+    ),
+    "moved and cast after training": healthy(
+        CUDA, after('torch.save(state, "last.pt")', "model.cpu().half()"), only="reload"
     ),
     "no seed, and no random state to save": healthy(
         without("torch.manual_seed(args.seed)"), ("shuffle=True", "shuffle=False"),

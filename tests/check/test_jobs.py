@@ -74,6 +74,25 @@ def test_fp16_job_on_a_named_card(runner, script):
     assert result.fp16_headroom > 1000
 
 
+def test_revision_of_a_hub_model(runner, script, tmp_path):
+    commit, repository = "ab" * 20, tmp_path / "hub" / "models--someone--tiny"
+    snapshot = repository / "snapshots" / commit
+    snapshot.mkdir(parents=True)
+    sizes = {"dim": 8, "hidden_dim": 8, "n_heads": 2, "n_layers": 1, "vocab_size": 12}
+    (snapshot / "config.json").write_text(json.dumps({"model_type": "distilbert", **sizes}))
+    source = f"""
+        import torch
+        from transformers import AutoConfig, AutoModel
+
+        where = dict(revision="{commit}", cache_dir="hub", local_files_only=True)
+        model = AutoModel.from_config(AutoConfig.from_pretrained("someone/tiny", **where))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model(torch.ones(2, 4, dtype=torch.long))[0].square().sum().backward()
+        optimizer.step()
+    """
+    assert check(runner, script(source), only="finite").revision == commit
+
+
 def test_named_axes_and_opset(runner, script):
     result = check(runner, f"{script(JOBS)}:plain", only="export", dynamic="2,input:3", opset=15)
     (export,) = result.exports

@@ -98,11 +98,7 @@ class Sizes:
         found = [p for p, other in self._of.items() if other == sizes and p[0] != place[0]]
         if len(set(sizes)) > 1 and rank <= 3:
             return found
-        return [
-            (name, dim)
-            for name, dim in found
-            if "mask" in name or (dim == place[1] and self._inputs[name].dim() == rank)
-        ]
+        return [(name, dim) for name, dim in found if "mask" in name or dim == place[1]]
 
     def _resolve(self, place: Place) -> Place:
         name, dim = place[0] or next(iter(self._inputs)), place[1]

@@ -52,10 +52,12 @@ def shape_cases(
         size = max(axis.size_in(trained), axis.size_in(example))
         limit = min(longest, LONGEST_TRIED) if axis.is_tokens and longest else None
         # Odd sizes expose rounding, but a strided model may take only multiples.
+        tried = {axis.size_in(example), limit}
         for wanted in ([1, size // 2], [size - 1], [2 * size + 1, 2 * size, size + 1]):
-            sizes = [s for s in wanted if 0 < s <= (limit or s) and s != axis.size_in(example)]
+            sizes = [s for s in wanted if 0 < s <= (limit or s) and s not in tried]
             changed = next((s for s in sizes if accepts(axis.resized(example, s))), None)
             if changed is not None:
+                tried.add(changed)
                 yield f"{axis.name} {changed}", axis.resized(example, changed)
                 together = axis.resized(together, changed if changed < size else size + 1)
         if limit:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from trainprobe.checks.values import flaw
 from trainprobe.launch.frames import is_user_file
 
 T = TypeVar("T")
@@ -32,6 +33,12 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def weights_of(optimizer: Optimizer) -> list[torch.Tensor]:
     groups = getattr(optimizer, "param_groups", ())
     return [weight for group in groups for weight in group["params"]]
+
+
+def flawed_loss() -> torch.Tensor | None:
+    """A live scalar that is not finite, and that backward() could be called on."""
+    scalars = (t for t in instances(torch.Tensor) if type(t) is torch.Tensor and t.dim() == 0)
+    return next((t for t in scalars if t.requires_grad and not t.is_leaf and flaw(t)), None)
 
 
 def outermost() -> list[nn.Module]:

@@ -128,6 +128,10 @@ class _Export:
         try:
             exporters.write(self._flat, self._example, self._axes, path, exporter, self._opset)
         except Exception as error:
+            if size := exporters.fixed_size(error):
+                evidence = Export(self._label, exporter, dynamic_axes=list(map(str, self._axes)))
+                text = f"with {title}, a dynamic axis came out fixed at {size}."
+                return self._failed(text, evidence)
             return self._failed(f"{title} raises {brief(error)}.")
         try:
             runtime = Runtime(path)

@@ -114,6 +114,12 @@ def write(
         )
 
 
+def fixed_size(error: BaseException) -> str:
+    """The size to which the dynamo exporter had to fix an axis, if that is its error."""
+    found = re.search(r"(?:static shape of|to be a constant) \(?(\d+)", str(error))
+    return found[1] if found else ""
+
+
 class Runtime:
     """An exported file, loaded."""
 

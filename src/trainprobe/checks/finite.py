@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainprobe.checks.census import weights_of
+from trainprobe.checks.census import flawed_loss, weights_of
 from trainprobe.checks.events import Events, Listener
 from trainprobe.checks.values import flaw, largest, tensors
 from trainprobe.data.checks import Check
@@ -90,9 +90,12 @@ class Finite(Listener):
                 self._events.backwards - 1,
             )
 
-    def cut_short(self) -> None:
-        """The program gave up. If its model had produced NaN, that is the likely reason."""
-        if self._bad_output:
+    def ended(self, gave_up: bool) -> None:
+        """A program that guards against NaN ends before backward() is given the loss."""
+        if (loss := flawed_loss()) is not None:
+            fault = f"The program ended in {self._now()}, with a loss of {flaw(loss)}."
+            self._fail(fault, self._events.backwards)
+        if gave_up and self._bad_output:
             self._fail(f"The output of {self._bad_output[0]} holds NaN.", self._bad_output[1])
 
     def verdict(self) -> Check:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
+from trainprobe.checks.census import flawed_loss
 from trainprobe.checks.events import Listener
 from trainprobe.checks.session import Session
 from trainprobe.checks.values import dtype_name, flaw, tensors
@@ -29,7 +30,9 @@ def trace(trial: Trial, channel: Channel) -> Record:
     session = Session(trial, channel)
     tracer = _Tracer(session)
     record = session.run(tracer)
-    session.finish(tracer.last_output, record)
+    session.events.busy = True
+    loss = flawed_loss()
+    session.finish(tracer.last_output if loss is None else tracer.origin_of(loss), record)
 
 
 class _Source(NamedTuple):
@@ -69,11 +72,11 @@ class _Tracer(Listener):
     def returned(self, module: nn.Module, output: Any) -> None:
         if self._active and len(self._events.places.calls.names) == 1 and not self.last_output:
             flawed = (t for t in tensors(output).values() if flaw(t) == "NaN")
-            self.last_output = next(filter(None, map(self._origin_of, flawed)), None)
+            self.last_output = next(filter(None, map(self.origin_of, flawed)), None)
 
     def backward_began(self, loss: torch.Tensor | None) -> None:
         if loss is not None and flaw(loss):
-            self._session.finish(self._origin_of(loss))
+            self._session.finish(self.origin_of(loss))
         if self._events.backwards > self._session.orders.trace_from + _SLACK:
             self._session.finish(self.last_output)
 
@@ -85,7 +88,7 @@ class _Tracer(Listener):
     def skipped(self, optimizer: Optimizer, scale: float) -> None:
         self.stepping(optimizer)
 
-    def _origin_of(self, tensor: torch.Tensor) -> Origin | None:
+    def origin_of(self, tensor: torch.Tensor) -> Origin | None:
         source = self._sources.get(tensor.untyped_storage())
         return source and Origin(source.sentence)
 

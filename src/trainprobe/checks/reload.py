@@ -1,6 +1,7 @@
 """The `reload` check: save a trained model, and load it into an untrained one elsewhere."""
 
 import math
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,6 +79,19 @@ def save(subject: Subject, stem: str, scratch: Path, events: Events, kind: str) 
     size = sum(file.stat().st_size for file in ([*path.iterdir()] if pretrained else [path]))
     evidence = Reload(label, "save_pretrained" if pretrained else "state_dict", size, seconds)
     return SavedModel(label, signature(model), stem, evidence)
+
+
+def outside_adapter(model: nn.Module) -> list[str]:
+    """The trainable weights of a PEFT model that its adapter's checkpoint would lose."""
+    peft = sys.modules.get("peft")
+    if peft is None or not isinstance(model, peft.PeftModel):
+        return []
+    if any(config.is_prompt_learning for config in model.peft_config.values()):
+        return []  # these save the prompts that they compute, not their weights
+    states = (peft.get_peft_model_state_dict(model, adapter_name=n) for n in model.peft_config)
+    saved = {tensor.data_ptr() for state in states for tensor in tensors(state).values()}
+    trainable = ((name, w) for name, w in model.named_parameters() if w.requires_grad)
+    return [name for name, weight in trainable if weight.data_ptr() not in saved]
 
 
 def read_reference(saved: SavedModel, scratch: Path) -> Reference:

@@ -28,7 +28,7 @@ from trainprobe.when_imported import when_imported
 from trainprobe.worker.channel import Channel
 
 # Steps to note after the first checkpoint. Quick ones go on, to cross the end of an epoch.
-_FEWEST_STEPS, _MOST_STEPS, _SECONDS = 3, 48, 5.0
+_FEWEST_STEPS, _MOST_STEPS, _SECONDS = 3, 48, 10.0
 
 
 def follow(trial: Trial, channel: Channel) -> Record:

@@ -49,6 +49,7 @@ class Session:
         self.events.listeners += listeners
         self.events.install()
         outcome = run_target(self.trial.target, device=self.device.kind, job_main=job_main)
+        self._error = outcome.error  # its frames keep the program's last values alive
         record = Record(outcome.ending, outcome.detail, outcome.traceback)
         if outcome.error is not None and (objection := self.device.objection(outcome.error)):
             record.ending, record.detail = "unsupported", objection

@@ -75,6 +75,15 @@ class Subject:
     label: str = ""
     calls: list[Call] = field(default_factory=list)
     shapes: list[Shapes] = field(default_factory=list)  # of many more calls
+    form: tuple[torch.device, torch.dtype] | None = None  # of its first weight, in training
+
+    def put_back(self) -> None:
+        """Undo a move or a cast that the program made when it had finished training."""
+        weight = next(self.model.parameters())
+        if self.form and weight.device != self.form[0]:
+            self.model.to(self.form[0])
+        if self.form and weight.dtype != self.form[1]:
+            self.model.to(self.form[1])
 
     @property
     def size(self) -> int:
@@ -83,6 +92,7 @@ class Subject:
 
 class Subjects(Listener):
     def __init__(self, events: Events, histories: Histories, kind: str) -> None:
+        self.autocast: torch.dtype | None = None  # seen around any module
         self._events = events
         self._histories = histories
         self._kind = kind
@@ -104,6 +114,12 @@ class Subjects(Listener):
             if len(subject.calls) < _EXAMPLES:
                 copies = {name: t.detach().clone() for name, t in call.tensors().items()}
                 subject.calls.append(call.with_tensors(copies))
+                weight = next(model.parameters())
+                subject.form = weight.device, weight.dtype
+
+    def returned(self, module: nn.Module, output: Any) -> None:
+        if torch.is_autocast_enabled(self._kind):
+            self.autocast = torch.get_autocast_dtype(self._kind)
 
     def backward_ended(self) -> None:
         for owner in self._histories.owners.values():

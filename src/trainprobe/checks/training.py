@@ -18,6 +18,7 @@ from trainprobe.checks.events import Listener
 from trainprobe.checks.export import export
 from trainprobe.checks.finite import Finite
 from trainprobe.checks.histories import Histories
+from trainprobe.checks.revisions import Revisions
 from trainprobe.checks.session import Session
 from trainprobe.checks.subjects import Subject, Subjects
 from trainprobe.checks.update import Update
@@ -26,12 +27,13 @@ from trainprobe.data.check_trials import KEPT, Trained
 from trainprobe.data.checks import Check, Probe, combined
 from trainprobe.data.record import Record
 from trainprobe.data.trial import Trial
+from trainprobe.data.wording import listed
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.child import failure
 
 # (fewest updates, seconds, most updates): quick programs are followed for longer, and so are
 # those with a tensor that has not learnt yet.
-_USUAL = (4, 5.0, 100)
+_USUAL = (4, 10.0, 100)
 _IN_DOUBT = (12, 30.0, 200)
 _STALLED = 300  # backward passes without an update, which no accumulation explains
 _MOST_MODELS = 8
@@ -52,6 +54,7 @@ class _Training(Listener):
         self.histories = Histories(session.events)
         self.finite = Finite(session.events, self.histories.name_of)
         self.subjects = Subjects(session.events, self.histories, session.device.kind)
+        self._revisions = Revisions(session.events)
         self._orders = session.orders
         self._found = Trained()
         self._result = self._found.result
@@ -97,7 +100,7 @@ class _Training(Listener):
     def _has_enough(self, updates: int) -> bool:
         if self._orders.steps is not None:
             return updates >= self._orders.steps
-        seconds = time.perf_counter() - self._laps[0]
+        seconds = time.perf_counter() - self._laps[1]  # the first step pays for starting up
 
         def passed(fewest: int, enough_seconds: float, most: int) -> bool:
             return updates >= most or (updates >= fewest and seconds >= enough_seconds)
@@ -125,9 +128,11 @@ class _Training(Listener):
         found, result, finite = self._found, self._result, self.finite
         trained = bool(self.session.events.backwards or self.histories.updates)
         crashed = record.ending not in ("finished", "stopped")
-        if crashed or not trained:
-            finite.cut_short()
+        if record.ending != "stopped":
+            finite.ended(gave_up=crashed or not trained)
         subjects = self.subjects.trained()
+        for subject in subjects:
+            subject.put_back()
         self._describe(subjects)
         if finite.fault or (trained and not crashed):
             found.concluded = True
@@ -154,11 +159,12 @@ class _Training(Listener):
             return
         model, call = subjects[0].model, subjects[0].calls[0]
         result.model = type(model).__name__
-        result.revision = getattr(census.config_of(model), "_commit_hash", None)
+        result.revision = self._revisions.of(model)
         result.parameters = sum(weight.numel() for weight in weights)
         result.trainable_parameters = sum(w.numel() for w in weights if w.requires_grad)
         dtypes = " and ".join(sorted({dtype_name(weight.dtype) for weight in weights}))
-        autocast = f", {dtype_name(call.autocast)} autocast" if call.autocast else ""
+        lowered = self.subjects.autocast
+        autocast = f", {dtype_name(lowered)} autocast" if lowered else ""
         result.precision = f"{dtypes} weights{autocast}"
         if times := [after - before for before, after in pairwise(self._laps)]:
             steady = statistics.median(times[1:]) if times[1:] else None
@@ -169,7 +175,7 @@ class _Training(Listener):
         orders, session = self._orders, self.session
         if left_out := [subject.label for subject in subjects[_MOST_MODELS:]]:
             self._result.warnings.append(f"Not reloaded or exported: {', '.join(left_out)}.")
-        stems = [re.sub(r"[^\w.]", "_", f"{subject.label}") for subject in subjects]
+        stems = [re.sub(r"[^\w.]", "_", subject.label) for subject in subjects]
         stems = ["model"] if len(subjects) == 1 else [f"model-{stem}" for stem in stems]
         named = dict(zip(stems[:_MOST_MODELS], subjects, strict=False))
         self._found.longest = configured_length(subjects[0].model)
@@ -206,6 +212,11 @@ class _Training(Listener):
         session = self.session
         for stem, subject in named.items():
             session.channel.progress(f"saving {subject.label}")
+            if lost := reload.outside_adapter(subject.model):
+                self._result.warnings.append(
+                    f"PEFT's save_pretrained leaves out {listed(lost)}, although they train. "
+                    "Name their modules in modules_to_save."
+                )
             scratch, kind = session.channel.scratch, session.device.kind
             try:
                 self._found.saved.append(reload.save(subject, stem, scratch, session.events, kind))

@@ -1,5 +1,6 @@
 """torch.mps and torch.backends.mps, for a virtual GPU that answers to "mps"."""
 
+import platform
 from typing import Any
 
 import torch
@@ -32,4 +33,5 @@ def install() -> None:
     backend.is_macos_or_newer = lambda major, minor: True
     backend.is_macos13_or_newer = lambda minor=0: True
     backend.get_name = lambda: "Apple GPU"
+    platform.processor = lambda: "arm"  # Lightning asks this before it believes in mps
     cuda_api.install_accelerator(cuda_api.all_functions())
