@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from statistics import mean
+from statistics import fmean
 
 import numpy as np
 from time_fit import Case, Problem, model_cases, operator_cases
@@ -60,11 +60,11 @@ def predict_left_out(cases: list[Case]) -> list[Row]:
 
 
 def mean_error(rows: list[Row], scheme: str) -> float:
-    return mean(abs(row.error(scheme)) for row in rows)
+    return fmean(abs(row.error(scheme)) for row in rows)
 
 
 def coverage(rows: list[Row], scheme: str) -> float:
-    return mean(row.is_covered(scheme) for row in rows)
+    return fmean(row.is_covered(scheme) for row in rows)
 
 
 def figures(measure: Callable[[list[Row], str], float], rows: list[Row]) -> str:
@@ -90,7 +90,7 @@ def print_rivals(rows: list[Row]) -> None:
     print(f"\n{'others, on their rows':48} rows  theirs    ours, without family, card, both")
     for system, found in others.items():
         shared = [row for row in rows if row.case.name in found]
-        theirs = mean(abs(found[row.case.name] / row.case.seconds - 1) for row in shared)
+        theirs = fmean(abs(found[row.case.name] / row.case.seconds - 1) for row in shared)
         print(f"{system:48} {len(shared):4} {theirs:7.1%}{figures(mean_error, shared)}")
 
 

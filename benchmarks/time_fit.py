@@ -187,7 +187,7 @@ class Problem:
         missed = np.abs(self.evaluate(logs)[0][whole])
         spread = np.quantile(missed, COVERAGE, weights=self.weights[whole], method="inverted_cdf")
         return dict(zip(NAMES, np.exp(logs).tolist(), strict=True)) | {
-            "range.device": np.exp(spread)
+            "range.device": math.exp(spread)
         }
 
 

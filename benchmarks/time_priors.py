@@ -18,8 +18,8 @@ _KINDS = {
         (1.3, 10, 1.1): "plain_backward pointwise_weight spatial_weight narrow grouped",
         (1.7, 15, 1.3): "stem stem_backward strided_data narrow_backward grouped_backward",
         (1.1, 10, 1.3): "winograd_fused winograd_staged",
-        (2.5, 60, 1.3): "wide_last_backward",
     },
+    "wide_grouped_convolution": {(2.5, 60, 1.3): "backward"},
     "depthwise_convolution": {
         (1.0, 2, 1.3): "last planar last_wide",
         (1.0, 4, 1.5): "last_backward planar_backward last_wide_backward",

@@ -109,10 +109,12 @@ def test_every_rule_serves_the_real_operators(simulate):
         nn.Embedding(9, 16), nn.TransformerEncoderLayer(16, 2, 16), nn.RMSNorm(16),
         nn.LSTM(16, 8, 2, bidirectional=True),
     )
+    wide = nn.Conv2d(128, 128, 3, groups=2).to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam([*images.parameters(), *words.parameters()])
     for amp in (False, True, True):
         with torch.autocast("cuda", enabled=amp):
             x = images(torch.randn(2, 3, 32, 32)).float()
+            wide(torch.randn(2, 128, 8, 8)).sum().backward()
             y = words(torch.zeros(4, 2, dtype=torch.long))[0].flatten(1)
             loss = F.cross_entropy(torch.cat([y, y], 1), torch.zeros(4, dtype=torch.long))
         row, empty = x[0, 0].detach(), torch.zeros(0, 8)

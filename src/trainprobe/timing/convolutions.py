@@ -87,6 +87,8 @@ def _implicit_product(shape: _Shape, name: str, setting: Setting) -> list[Kernel
     flops, outputs = tiled(groups, m, n, k, setting.gpu.sm_count, unit)
     gathered = groups * places * inward * shape.taps
     kind = f"convolution.{variant}"
+    if variant == "grouped_backward" and shape.last and shape.weight.shape[1] > 32:
+        kind = "wide_grouped_convolution.backward"  # very slow in the one cuDNN that was measured
     kernels = [Kernel(kind, shape.bytes, outputs + gathered / 4, flops, unit, shape.flops)]
     if not plain and not shape.last:  # tensor cores want channels last, so cuDNN converts
         kind = "layout_conversion.pointwise" if shape.taps == 1 else "layout_conversion.spatial"
@@ -132,13 +134,7 @@ def _variant(shape: _Shape, name: str, plain: bool) -> str:
         return "plain" + backward
     if shape.groups > 1:
         square = inward * shape.groups == shape.weight.shape[0]
-        if square and inward in (4, 8, 16, 32):
-            return "narrow" + backward
-        return (
-            "wide_last_backward"
-            if backward and shape.last and inward > 32
-            else "grouped" + backward
-        )
+        return ("narrow" if square and inward in (4, 8, 16, 32) else "grouped") + backward
     if inward <= 4:
         return "stem" + backward
     if name == "data" and shape.stride > 1:

@@ -93,7 +93,8 @@ def scale_name(kernel: Kernel) -> str:
     family = kernel.kind.partition(".")[0]
     if not kernel.flops:
         return "elements"
-    return f"{family if family in ('convolution', 'attention') else 'matmul'} {kernel.unit}"
+    probe = next((name for name in ("convolution", "attention") if name in family), "matmul")
+    return f"{probe} {kernel.unit}"
 
 
 def host_work(call: Operator, kernels: list[Kernel], gpu: Gpu) -> dict[str, float]:

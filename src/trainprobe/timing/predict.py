@@ -16,7 +16,10 @@ from trainprobe.timing.rates import fitted_constants, has_rates
 # Factors of doubt, by judgement, for what the measurements hardly cover.
 _HOST_SPREAD = 1.7  # the speed of the CPU beside the card
 _UNMEASURED_SPREAD = 2.0
-_UNMEASURED = ("recurrent", "sorting", "indexing", "transfer", "communication", "other")
+_UNMEASURED = (
+    "recurrent", "sorting", "indexing", "transfer", "communication", "other",
+    "wide grouped convolution",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ def powers(kind: str, unit: str, gpu: Gpu, autotuned: bool) -> tuple[Powers, Pow
     if engine == "tensor":  # at half rate, tensor cores are easy to keep busy
         ratio = (gpu.fp16_tflops or math.inf) / (gpu.fp32_tflops or 1)
         flops["device.half_rate"] = float(ratio < architecture(gpu).halved_below)
-    if kind.startswith("convolution"):
+    if "convolution" in kind:
         flops |= {f"{name}.convolution": 1.0, "device.untuned": float(not autotuned)}
     return flops, elements, {f"{kind}.bytes": 1.0, f"{name}.memory": 1.0}
 
