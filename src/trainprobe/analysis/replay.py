@@ -165,7 +165,8 @@ def end_of(loop: Loop) -> Reading:
 
 def _steady_steps(passes: list[Loop]) -> list[tuple[Reading, Reading, int]]:
     """From one update to the next, with the number of iterations between them."""
-    steps, cold = [], set()
+    steps: list[tuple[Reading, Reading, int]] = []
+    cold = set()
     for loop in passes:
         places = {id(lap): place for place, lap in enumerate(loop.laps)}
         for a, b in pairwise(_comparable(loop)):

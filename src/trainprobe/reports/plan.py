@@ -82,8 +82,8 @@ def _failures(stages: list[Stage]) -> Iterator[Note]:
     for stage in stages:
         if not stage.samples:
             yield Note("Warning", f"{stage.name} makes no sample in the time that it has.", "warn")
-        for cause, count in list(stage.failures.items())[:_LISTED_FAILURES]:
-            text = f"{count:,} of {stage.calls:,} calls of {stage.name} {cause}."
+        for cause, times in list(stage.failures.items())[:_LISTED_FAILURES]:
+            text = f"{times:,} of {stage.calls:,} calls of {stage.name} {cause}."
             yield Note("Failed", text, "warn")
 
 
