@@ -264,6 +264,11 @@ HEALTHY = {
     ),
     "frozen backbone": healthy(after(MODEL, "model.body.requires_grad_(False)"), says="2 frozen"),
     "bias before batch norm": healthy(("LayerNorm", "BatchNorm1d"), ADAM_TO_SGD, **_ALL),
+    "bias that a ranking loss cancels, under spectral norm": healthy(
+        (HEAD, "self.head = nn.utils.spectral_norm(nn.Linear(16, 3))"),
+        ("F.cross_entropy(model(x), y)", "model(x).diff(dim=0)[::2].sum()"),
+        says="1 with no effect",
+    ),
     "ignored pooler": healthy(
         layer("self.pooler = nn.Linear(2, 2)"), ignore="pooler", says="2 ignored"
     ),

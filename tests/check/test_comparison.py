@@ -31,6 +31,10 @@ def test_noise_excuses_only_its_own_size():
     assert verdict([1.0, 2.0], [1.0, 2.0001], [1.0, 2.1]) == "fail"
 
 
+def test_noisy_runs_may_agree_at_one_step_by_chance():
+    assert verdict([1.0, 2.0, 3.0], [1.0, 2.0, 3.001], [1.0, 2.001, 3.002]) == "pass"
+
+
 def test_runs_that_do_not_repeat_prove_nothing():
     assert verdict([1.0, 2.0], [1.5, 2.5], [1.2, 2.2]) == "skip"
 

@@ -1,7 +1,7 @@
 """Comparing a resumed run with runs that were never interrupted."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, get_args
 
 from trainprobe.data.check_trials import Kind, Mark, Snapshot, Timeline
@@ -15,6 +15,7 @@ _POOLED = ("weights", "optimizer", "buffers", "copy")  # single tensors can be a
 _SAME_NUMBER = 1e-9  # a schedule that is recomputed, not stepped, differs in the last digits
 _UNSAMPLED = 1e-7  # stands for a difference that lies between the sampled elements
 _NOISE_FACTOR, _NOISE_FLOOR, _TOO_NOISY = 10, 1e-5, 1e-2
+_LOOK_AHEAD = 3  # steps
 
 _TITLES = {
     "weights": "the weight {name}",
@@ -58,6 +59,7 @@ class Interruption:
     straight_ended: bool  # by itself
     resumed_ended: bool
     repeat: Timeline | None = None  # a second straight run, for the noise after the checkpoint
+    _noises: dict[int, dict[Kind, float]] = field(default_factory=dict)
 
     def needs_repeat(self) -> bool:
         """Whether there is a difference that noise might explain."""
@@ -79,7 +81,7 @@ class Interruption:
                 return (
                     answer("pass", self._passed(evidence)) if step > 1 else answer("skip", _NOISY)
                 )
-            found = self._first_beyond(step, noise)
+            found = self._first_beyond(step)
             evidence.noise = max(evidence.noise or 0, _size(noise) or 0)
             size = _size({d.kind: d.size for d in self._differences(step)})
             evidence.max_difference = size and max(evidence.max_difference or 0, size)
@@ -115,18 +117,20 @@ class Interruption:
     def _noise(self, step: int) -> dict[Kind, float]:
         other = self.repeat if step else self.interrupted
         index = self.at + step
-        if other is None or index not in other.snapshots:
+        if other is None or index not in other.snapshots.keys() & self.straight.snapshots.keys():
             return {}
-        found = differences(self.straight.snapshots[index], other.snapshots[index])
-        return {each.kind: each.size for each in found}
+        if step not in self._noises:
+            found = differences(self.straight.snapshots[index], other.snapshots[index])
+            self._noises[step] = {each.kind: each.size for each in found}
+        return self._noises[step]
 
-    def _first_beyond(self, step: int, noise: dict[Kind, float]) -> Difference | None:
-        # Later steps are compared with the straight run, which the interrupted one had left.
-        drift = self._noise(0)
-        noisy = bool(noise or drift)
+    def _first_beyond(self, step: int) -> Difference | None:
+        # Two noisy runs can agree at one step by chance, so its neighbours count too.
+        noises = [self._noise(near) for near in range(step + _LOOK_AHEAD + 1)]
         for found in self._differences(step):
-            usual = max(noise.get(found.kind, 0), drift.get(found.kind, 0))
-            if not noisy or found.size > max(_NOISE_FACTOR * usual, _NOISE_FLOOR):
+            sizes = [noise.get(found.kind, 0) for noise in noises]
+            usual = max([*sizes[: step + 1], *(size for size in sizes if size <= _TOO_NOISY)])
+            if not any(noises) or found.size > max(_NOISE_FACTOR * usual, _NOISE_FLOOR):
                 return found
         return None
 

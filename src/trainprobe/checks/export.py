@@ -96,25 +96,26 @@ class _Export:
         batches = [{n: exporters.on_host(t) for n, t in c.tensors().items()} for c in calls]
         exporters.move_to_host(model)
         trained = batches[0]
+        batches = [each for each in batches if each.keys() == trained.keys()]
         self._flat = Flat(model, calls[0].with_tensors(trained))
         self._require_repeatable(trained)
         sizes = Sizes(trained, subject.shapes)
         batch = self._batch_axis(sizes, trained)
         self._example = batch.resized(trained, _EXAMPLE_SIZE)
-        self._axes = [batch, *filter(self._can_change, sizes.others(batch, orders.dynamic))]
+        others = sizes.others(batch, orders.dynamic)
+        self._axes = [batch, *filter(self._can_change, others)]
+        self._rigid = [str(axis) for axis in others if axis not in self._axes]
         for axis in self._axes:
             if axis.size_in(self._example) < _EXAMPLE_SIZE:
                 self._example = axis.resized(self._example, _EXAMPLE_SIZE)
         example, axes = self._example, self._axes
         length = next((axis for axis in axes if axis.is_tokens), None)
-        self._longest = length and cases.longest_accepted(model, length, example, self._accepts)
+        self._longest = None
+        if length is not None:
+            self._longest = cases.longest_accepted(model, length, example, self._accepts)
         self._cases = [
             ("the example", example),
-            *(
-                (f"training batch {n}", b)
-                for n, b in enumerate(batches, 1)
-                if b.keys() == trained.keys()
-            ),
+            *((f"training batch {number}", each) for number, each in enumerate(batches, 1)),
             *cases.shape_cases(example, trained, axes, self._longest, self._accepts),
             *cases.value_cases(example, model, axes),
         ]
@@ -128,9 +129,9 @@ class _Export:
         try:
             exporters.write(self._flat, self._example, self._axes, path, exporter, self._opset)
         except Exception as error:
-            if size := exporters.fixed_size(error):
+            if fixed := exporters.fixed_size(error):
                 evidence = Export(self._label, exporter, dynamic_axes=list(map(str, self._axes)))
-                text = f"with {title}, a dynamic axis came out fixed at {size}."
+                text = f"with {title}, a dynamic axis came out fixed at {fixed}."
                 return self._failed(text, evidence)
             return self._failed(f"{title} raises {brief(error)}.")
         try:
@@ -157,6 +158,8 @@ class _Export:
             f"{count(len(run), 'case')}, with {title} at opset {runtime.opset} and dynamic "
             f"{listed([axis.name for axis in self._axes])}."
         )
+        if self._rigid:
+            detail += f" The model itself takes only one size of {listed(self._rigid)}."
         return Exported(Check("export", "pass", detail), evidence, self._longest)
 
     def _failed(self, text: str, evidence: Export | None = None) -> Exported:

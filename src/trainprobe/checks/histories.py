@@ -17,6 +17,10 @@ from trainprobe.data.check_trials import Mark
 # updates far below their dtype's resolution, only the few elements next to zero still move.
 ENOUGH_MOVED = 0.25
 _SAMPLE = 1 << 16  # elements of a large tensor that are compared before and after a step
+_WEIGHT_NAMES = (  # also as spectral_norm and weight_norm rename it
+    "weight", "weight_orig", "weight_v", "parametrizations.weight.original",
+    "parametrizations.weight.original1",
+)  # fmt: skip
 
 
 @dataclass(eq=False)
@@ -175,8 +179,10 @@ class Histories(Listener):
         for name, weight in named.items():
             history = self._history(weight)
             history.name, history.owner = name, owner
-            if name.endswith("bias") and (partner := name.removesuffix("bias") + "weight") in named:
-                history.sibling = self._history(named[partner])
+            if name.endswith("bias"):
+                partners = (name.removesuffix("bias") + ending for ending in _WEIGHT_NAMES)
+                if partner := next(filter(named.__contains__, partners), None):
+                    history.sibling = self._history(named[partner])
 
 
 def _has_gradient(weight: torch.Tensor) -> bool:

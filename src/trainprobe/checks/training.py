@@ -6,7 +6,7 @@ import sys
 import time
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -113,7 +113,7 @@ class _Training(Listener):
     def _update(self, finished: bool) -> Update:
         return Update(self.histories, self._orders.ignore, finished)
 
-    def conclude(self, record: Record, stalled: bool = False) -> Any:
+    def conclude(self, record: Record, stalled: bool = False) -> NoReturn:
         """Judge the training, do what needs the trained models, and end the process."""
         try:
             self.session.events.remove()

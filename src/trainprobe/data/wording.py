@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def count(number: int, noun: str) -> str:
-    ending = "" if number == 1 else "es" if noun.endswith(("s", "ch")) else "s"
+    ending = "" if number == 1 else "es" if noun.endswith(("s", "tch")) else "s"
     return f"{number:,} {noun}{ending}"
 
 
