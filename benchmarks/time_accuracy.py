@@ -3,7 +3,8 @@
     python benchmarks/time_accuracy.py [--rows]
 
 Each row is predicted three times, by constants fitted without its model's family, without its
-card, and without both. The first run traces the workloads, which takes about ten minutes.
+card, and without both. The first run traces the workloads, which takes about ten minutes;
+later ones take under three.
 """
 
 import argparse
@@ -86,7 +87,8 @@ def print_rivals(rows: list[Row]) -> None:
     others: dict[str, dict[str, float]] = defaultdict(dict)
     for row in read_table("other_predictors.csv"):
         if row["unit"] == "ms":
-            others[row["system"]][row["case_id"]] = float(row["predicted"]) / 1e3
+            system = f"{row['system'].removeprefix('PyTorch ').partition(' (')[0]}, {row['metric']}"
+            others[system][row["case_id"]] = float(row["predicted"]) / 1e3
     print(f"\n{'others, on their rows':48} rows  theirs    ours, without family, card, both")
     for system, found in others.items():
         shared = [row for row in rows if row.case.name in found]
