@@ -1,6 +1,7 @@
 """Defaults for options, from [tool.trainprobe] in the nearest pyproject.toml."""
 
 import difflib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +17,40 @@ _NEVER = {"force"}
 class WithDefaults(TyperCommand):
     """A command whose options, when not typed, are looked up in the project's settings."""
 
-    def invoke(self, ctx: Any) -> Any:
-        path = _nearest(Path.cwd())
-        table = _for_command(ctx, path) if path else {}
-        typed = {p.name for p in self.params if ctx.get_parameter_source(p.name).name != "DEFAULT"}
-        applied = {}
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Parse once to see what was typed, and again with the defaults in front."""
+        rest = super().parse_args(ctx, list(args))
+        self._path = _nearest(Path.cwd())
+        self._applied: dict[str, Any] = {}
+        if self._path is None:
+            return rest
+        table = _for_command(ctx, self._path)
+        typed = {n for n in ctx.params if ctx.get_parameter_source(n).name == "COMMANDLINE"}
         for key, option in _options(self).items():
             if key in table and not typed & {option.name, _RIVALS.get(key)}:
-                applied[key] = ctx.params[option.name] = _convert(ctx, option, table[key], path)
+                self._applied[key] = table[key]
+                args = [*_words(option, table[key], self._path), *args]
+        ctx.params.clear()
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # typer's own error, whose class moves between releases
+            message = getattr(error, "format_message", error.__str__)()
+            raise UsageError(f"{self._path}: {message}") from None
+
+    def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
         except UsageError as error:
-            keys = [k for k, v in applied.items() if _flag(k) in str(error) or str(v) in str(error)]
+            keys = [key for key, value in self._applied.items() if _mentions(error, key, value)]
             if not keys:
                 raise
-            raise UsageError(f"{error} ({' and '.join(keys)} is set in {path})") from None
+            raise UsageError(f"{error} ({' and '.join(keys)} is set in {self._path})") from None
+
+
+def _mentions(error: UsageError, key: str, value: Any) -> bool:
+    words = [str(item) for item in (value if isinstance(value, list) else [value])]
+    pattern = "|".join(map(re.escape, [f"--{key.replace('_', '-')}", *words]))
+    return re.search(rf"(?<![\w-])({pattern})(?![\w-])", str(error)) is not None
 
 
 def _nearest(folder: Path) -> Path | None:
@@ -40,10 +60,6 @@ def _nearest(folder: Path) -> Path | None:
             text = candidate.read_bytes().replace(b"\0", b"").lower()
             return candidate if b"trainprobe" in text else None
     return None
-
-
-def _flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
 
 
 def _options(command: Any) -> dict[str, Any]:
@@ -71,14 +87,13 @@ def _check_keys(table: dict[str, Any], known: set[str], suffix: str, path: Path)
         raise UsageError(f"{path}: [tool.trainprobe{suffix}] has no key {key!r}. {hint}")
 
 
-def _convert(ctx: Any, option: Any, value: Any, path: Path | None) -> Any:
-    """The value as if it had been typed. A list repeats the option, or joins with commas."""
-    key = option.opts[0][2:]
+def _words(option: Any, value: Any, path: Path) -> list[str]:
+    """The value as it would be typed. A list repeats the option, or joins with commas."""
+    flag = option.opts[0]
     if isinstance(value, dict) or isinstance(value, bool) != option.is_flag:
         form = "true or false" if option.is_flag else "text, a number or a list, as it is typed"
-        raise UsageError(f"{path}: {key} must be {form}.")
-    words = [str(item) for item in (value if isinstance(value, list) else [value])]
-    try:
-        return option.type_cast_value(ctx, words if option.multiple else ",".join(words))
-    except Exception as error:  # typer's own error, whose class moves between releases
-        raise UsageError(f"{path}: {key} is not valid. {error}") from None
+        raise UsageError(f"{path}: {flag[2:]} must be {form}.")
+    if option.is_flag:
+        return [flag] if value else option.secondary_opts[:1]
+    items = [str(item) for item in (value if isinstance(value, list) else [value])]
+    return [f"{flag}={item}" for item in (items if option.multiple else [",".join(items)])]

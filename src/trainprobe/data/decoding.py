@@ -6,12 +6,12 @@ opening as fields are added.
 
 import dataclasses
 import functools
-import math
 import types
 import typing
 from typing import Any, Literal, Union
 
 _hints = functools.cache(typing.get_type_hints)
+_LARGEST = 1e300  # NaN and infinity fail this too
 _WORDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}
 
 
@@ -70,7 +70,7 @@ def _items(origin: type, kinds: tuple[Any, ...], values: list[Any], key: str) ->
 
 def _scalar(kind: Any, value: Any, key: str) -> Any:
     allowed = (int, float) if kind is float else (kind,)
-    if type(value) not in allowed or (type(value) is float and not math.isfinite(value)):
+    if type(value) not in allowed or (kind in (int, float) and not abs(value) < _LARGEST):
         raise Malformed(f"{key} must be {_WORDS[kind]}")
     return value
 

@@ -181,8 +181,8 @@ class Result:
     def _repr_html_(self) -> str:
         return _formats().to_html_fragment(self)
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
+    def __init_subclass__(cls) -> None:
+        cls.__repr__ = Result.__str__  # type: ignore[method-assign, assignment]
 
 
 @dataclass(kw_only=True)

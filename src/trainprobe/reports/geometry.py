@@ -88,7 +88,10 @@ def _scale(highest: float, capacity: int | None, unit: str) -> Scale:
     top = 1.2 * max(highest, (capacity or 0) * in_view) or 1
     if unit == "bytes":
         size = 1024 ** max(int(math.log(max(top, 1), 1024)), 0)
-        ticks = [(v * size, format_size(round(v * size))) for v in _round_values(top / size)]
+        ticks = [
+            (v * size, format_size(round(v * size)).replace(".00", ""))
+            for v in _round_values(top / size)
+        ]
     else:
         ticks = [(value, f"{value:,g}") for value in _round_values(top)]
     scale = Scale(top, [], None)

@@ -50,8 +50,8 @@ def _headline(plan: Plan, result: PlanResult) -> Answer:
         work = f"{_count(plan.epochs, 'epoch')} of {_count(plan.samples, 'sample')}"
     kept = f", with {format_duration(result.reserve_seconds)} kept" * bool(result.reserve_seconds)
     text = (
-        f"About {format_duration(plan.total_seconds)} ({duration_range(plan.total_range_seconds)}) of "
-        f"{format_duration(result.budget_seconds)}{kept}, in {size(plan.peak_device_bytes)} of "
+        f"About {format_duration(plan.total_seconds)} ({duration_range(plan.total_range_seconds)}) "
+        f"of {format_duration(result.budget_seconds)}{kept}, in {size(plan.peak_device_bytes)} of "
         f"{size(plan.capacity_bytes)}."
     )
     if sizes := batches(plan):
