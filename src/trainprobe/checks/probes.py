@@ -19,6 +19,7 @@ from trainprobe.data.checks import Probe
 from trainprobe.jobs.training import compute_loss, make_batch
 
 SHORT = 32
+_LONG = 512  # for a model that is not known to have a limit
 _QUICK_SECONDS = 1.0  # steps quicker than this are measured three times, and others once
 
 
@@ -55,13 +56,12 @@ class Prober:
         if first.error and not longest:  # columns of categories, not a sequence
             return
         yield first
-        if not longest:
-            return
+        top = top if longest else max(top, _LONG)
         case, long = "maximum length" if top == longest else "long", axis.resized(inputs, top)
         if 2 * (first.step_seconds or 0) * top / short > self._session.trial.timeout / 2:
             yield Probe(case, shape_text(long), error="It would take too long. Raise --timeout.")
-        else:
-            yield self._probe(case, long)
+        elif not (second := self._probe(case, long)).error or longest:
+            yield second
 
     def _probe(self, case: str, inputs: Inputs) -> Probe:
         probe, call = Probe(case, shape_text(inputs)), self._call.with_tensors(inputs)
@@ -76,7 +76,7 @@ class Prober:
             return probe
         probe.step_seconds, probe.peak_bytes = statistics.median(times), self._session.peak_bytes()
         probe.loss = None if loss is None else finite_or_none(loss)
-        if loss is not None and not math.isfinite(loss) and case != "short":
+        if loss is not None and not math.isfinite(loss) and case == "maximum length":
             self.diverged = f"At the shape {probe.shape}, the loss is {loss}."
         return probe
 
