@@ -9,7 +9,11 @@ from command import ROOT
 import trainprobe
 
 SOURCE = ROOT / "src" / "trainprobe"
-ROWS = re.findall(r"^\| (`\w+`(?:, `\w+`)*) \| [A-Z].* \|.*\|$", (ROOT / "docs" / "architecture.md").read_text(), re.M)
+ROWS = re.findall(
+    r"^\| (`\w+`(?:, `\w+`)*) \| [A-Z].* \|.*\|$",
+    (ROOT / "docs" / "architecture.md").read_text(),
+    re.M,
+)
 LEVEL = {name: level for level, row in enumerate(ROWS) for name in re.findall(r"\w+", row)}
 FOLDERS = sorted(path.parent.name for path in SOURCE.glob("*/__init__.py"))
 # The compiler is only preloaded, and torch documents its dispatch modes under this path.
@@ -30,7 +34,9 @@ def test_imports_run_one_way(folder):
 
 
 def test_private_torch_stays_in_the_virtual_gpu():
-    outside = (path for path in SOURCE.rglob("*.py") if "virtual" not in path.relative_to(SOURCE).parts)
+    outside = (
+        path for path in SOURCE.rglob("*.py") if "virtual" not in path.relative_to(SOURCE).parts
+    )
     assert [path.name for path in outside if PRIVATE.search(path.read_text())] == []
 
 

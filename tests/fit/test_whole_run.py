@@ -36,6 +36,32 @@ def test_validation_saving_and_the_second_epoch_are_reached(program, tmp_path):
     assert not (tmp_path / "last.pt").exists()
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for _ in range(4): model(batch(8)).sum().backward()\n  optimizer.step()",
+        "for x in DataLoader(Samples(10**5)): step(x.cuda())",
+    ],
+)
+def test_an_endless_loop_around_one_that_ends_is_stopped(program, body):
+    fit = program(f"while True:\n  {body}")
+    assert fit.verdict == "fits" and "Stopped at" in fit.covers
+
+
+def test_a_branch_that_waits_for_the_programs_own_counter_is_named(program, line):
+    fit = program("""
+        done = 0
+        for x in DataLoader(Samples(10**5)):
+            step(x.cuda())
+            done += 1
+            if done % 2 == 0: batch(8)
+            if done % 700 == 0: print(done)
+            if done % 900 == 0: batch(1 << 30)
+    """)
+    (warning,) = [text for text in fit.warnings if "branch" in text]
+    assert f"at {line('% 900')}:" in warning
+
+
 def test_a_loop_that_cannot_be_shortened_is_stopped_and_says_what_it_missed(program, line):
     fit = program("""
         while True:

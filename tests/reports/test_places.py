@@ -72,7 +72,7 @@ def test_pytorchs_visualiser_reads_the_snapshot(with_defaults):
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ('gpus = "t4"', "no key 'gpus'. Did you mean gpu?"),
+        ('gpus = "t4"', "no key 'gpus'. Did you mean gpu"),
         ('gpu = "t44"', "gpu is set in"),
         ('memory = "lots"', "memory is set in"),
         ('no-advice = "yes"', "no-advice must be true or false"),
@@ -99,7 +99,7 @@ def test_in_a_real_kernel(tmp_path):
     (tmp_path / "beside.py").write_text("")
     cells = [
         "%load_ext trainprobe",
-        f"%%trainprobe batch --gpu t4 --max 2 --set BATCH={{batch}}\n!nvidia-smi\nimport beside\n{TRAIN}",
+        "%%trainprobe batch --gpu t4 --max 2 --set BATCH={batch}\n!ls\nimport beside\n" + TRAIN,
         "print(_.batch_size)",
         "%%trainprobe fit --gpu t44\npass",
     ]

@@ -14,9 +14,9 @@ import pytest
 from trainprobe.data.trial import Trial
 from trainprobe.errors import UsageError
 from trainprobe.trials import memory
-from trainprobe.trials.processes import is_alive
 from trainprobe.trials.runner import Runner
 from trainprobe.trials.targets import parse_target
+from trainprobe.worker.processes import is_alive
 
 TASKS = str(Path(__file__).parent)
 MIB = 2**20

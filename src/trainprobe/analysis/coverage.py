@@ -3,6 +3,7 @@
 from trainprobe.analysis.peak import second_epoch
 from trainprobe.data.activity import Activity, Loop
 from trainprobe.data.record import Record
+from trainprobe.data.wording import count, listed
 
 _LISTED = 3
 
@@ -35,6 +36,17 @@ def not_reached(record: Record, activity: Activity) -> list[str]:
     return missing + ["second epoch"] * (has_epochs and not second_epoch(activity))
 
 
+def untaken(record: Record, activity: Activity) -> list[str]:
+    """A warning about branches that a full run may take, such as a periodic evaluation."""
+    places = [place for place, taken in activity.branches.items() if not taken]
+    if not places or (record.ending == "finished" and not activity.shortened):
+        return []
+    return [
+        f"The verdict leaves out the code under `if` at {', '.join(places)}: the shortened run "
+        "never took that branch while training. To cover it, make it come within the first steps."
+    ]
+
+
 def assumptions(activity: Activity) -> list[str]:
     found = [_scan(loop) for loop in _first_cuts(activity) if loop.kind == "loader"]
     for kind, text in (
@@ -49,10 +61,7 @@ def assumptions(activity: Activity) -> list[str]:
             g.operator.removeprefix("aten::") + (f" at {g.site}" if g.site else "") for g in guesses
         ]
         if places:
-            more = f" and {len(places) - _LISTED} more" if len(places) > _LISTED else ""
-            found.append(
-                f"{text} ({', '.join(places[:_LISTED])}{more}). --values real computes them."
-            )
+            found.append(f"{text} ({listed(places, _LISTED)}). --values real computes them.")
     return [text for text in found if text]
 
 
@@ -61,12 +70,12 @@ def _work(activity: Activity) -> str:
     if not passes:
         if not activity.forwards:
             return "No model was called, so this covers only the tensors that the program made."
-        return f"Inference only: {_count(activity.forwards, 'forward pass')} and no training step."
-    text = f"Watched {_count(updates, 'optimizer update')}"
+        return f"Inference only: {count(activity.forwards, 'forward pass')} and no training step."
+    text = f"Watched {count(updates, 'optimizer update')}"
     if passes != updates:
-        text += f" over {_count(passes, 'backward pass')}"
+        text += f" over {count(passes, 'backward pass')}"
     if activity.skipped_updates:
-        text += f", with {_count(activity.skipped_updates, 'step')} skipped by the GradScaler"
+        text += f", with {count(activity.skipped_updates, 'step')} skipped by the GradScaler"
     if updates < 2 and activity.optimizers:
         text += (
             "; a longer run needs more, as optimizer state first meets activations in the second"
@@ -97,15 +106,7 @@ def _scan(loop: Loop) -> str:
     if loop.length:
         seen = f"{loop.scanned:,} of {loop.length:,} batches ({loop.scanned / loop.length:.0%})"
     if not loop.varies:
-        whole = loop.scanned == loop.length
-        return (
-            ""
-            if whole
-            else f"The loader{place} gave one shape in {seen}; the rest are assumed alike."
-        )
+        text = f"The loader{place} gave one shape in {seen}; the rest are assumed alike."
+        return "" if loop.scanned == loop.length else text
     rest = "" if loop.scanned == loop.length else " A larger one may be among the rest."
     return f"Batch shapes vary in the loader{place}. Scanned {seen} and ran the largest.{rest}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")

@@ -9,7 +9,7 @@ from trainprobe.analysis.speed import add_predicted_step
 from trainprobe.analysis.timeline import timeline
 from trainprobe.data.activity import Activity
 from trainprobe.data.record import Record
-from trainprobe.data.results import Fit
+from trainprobe.data.results import Fit, Growth
 from trainprobe.data.trial import Trial
 from trainprobe.units import format_size
 
@@ -139,6 +139,7 @@ def _measure(
     fit.largest_lines = peaks.largest(live, lambda allocation: str(allocation.site or ""))
     fit.covers = coverage.covers(record, activity)
     fit.not_reached = coverage.not_reached(record, activity)
+    fit.warnings += coverage.untaken(record, activity)
     fit.assumptions += coverage.assumptions(activity)
     peak = _with_growth(fit, activity, peak, epochs)
     fit.peak_allocated_bytes, fit.peak_reserved_bytes = peak.allocated, peak.reserved
@@ -158,30 +159,33 @@ def _measure(
 
 def _with_growth(fit: Fit, activity: Activity, peak: Peak, epochs: float | None) -> Peak:
     """The peak at the end of the real run. Cached free blocks are assumed to stay as they are."""
-    highest = peak
-    for projection in growth.project(activity, activity.capacity - peak.outside, epochs):
-        found = projection.growth
-        fit.growth.append(found)
-        text = f"Memory grows by {format_size(found.bytes_per_iteration)} in each {found.phase} iteration"
-        text += f" (allocated at {found.line})" if found.line else ""
-        lasts = f"runs out after about {found.iterations_that_fit:,}"
-        if found.iterations is None:
-            if found.iterations_that_fit < _ENDLESS and fit.verdict == "fits":
-                fit.verdict = "unknown"
-                fit.reason = f"{text} and {lasts}, and nothing says how long the loop is."
-            else:
-                fit.warnings.append(f"{text}, and {lasts}.")
-        elif found.iterations_that_fit < found.iterations:
-            fit.reason = fit.reason or f"{text} and {lasts} of {found.iterations:,}."
-            fit.oom_line = fit.oom_line or found.line
-        elif projection.peak_allocated > peak.allocated * 1.01:
-            fit.warnings.append(f"{text}. The peak includes all {found.iterations:,} of them.")
-        if (
-            extra := projection.peak_allocated - peak.allocated
-        ) > highest.allocated - peak.allocated:
-            phase = peak.phase if found.phase == "training" else "evaluation"
-            allocated, reserved = peak.allocated + extra, peak.reserved + extra
-            highest = replace(peak, allocated=allocated, reserved=reserved, phase=phase)
-    if highest is not peak:
-        fit.breakdown_bytes["growth"] = highest.allocated - peak.allocated
-    return highest
+    projections = growth.project(activity, activity.capacity - peak.outside, epochs)
+    for projection in projections:
+        _note_growth(fit, projection.growth, projection.peak_allocated > 1.01 * peak.allocated)
+    highest = max(projections, key=lambda projection: projection.peak_allocated, default=None)
+    if highest is None or highest.peak_allocated <= peak.allocated:
+        return peak
+    extra = fit.breakdown_bytes["growth"] = highest.peak_allocated - peak.allocated
+    phase = peak.phase if highest.growth.phase == "training" else "evaluation"
+    return replace(
+        peak, allocated=highest.peak_allocated, reserved=peak.reserved + extra, phase=phase
+    )
+
+
+def _note_growth(fit: Fit, found: Growth, raises_peak: bool) -> None:
+    fit.growth.append(found)
+    each = format_size(found.bytes_per_iteration)
+    text = f"Memory grows by {each} in each {found.phase} iteration"
+    text += f" (allocated at {found.line})" if found.line else ""
+    lasts = f"runs out after about {found.iterations_that_fit:,}"
+    if found.iterations is None:
+        if found.iterations_that_fit < _ENDLESS and fit.verdict == "fits":
+            fit.verdict = "unknown"
+            fit.reason = f"{text} and {lasts}, and nothing says how long the loop is."
+        else:
+            fit.warnings.append(f"{text}, and {lasts}.")
+    elif found.iterations_that_fit < found.iterations:
+        fit.reason = fit.reason or f"{text} and {lasts} of {found.iterations:,}."
+        fit.oom_line = fit.oom_line or found.line
+    elif raises_peak:
+        fit.warnings.append(f"{text}. The peak includes all {found.iterations:,} of them.")

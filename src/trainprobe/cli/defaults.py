@@ -1,12 +1,12 @@
 """Defaults for options, from [tool.trainprobe] in the nearest pyproject.toml."""
 
-import difflib
 import re
 from pathlib import Path
 from typing import Any
 
 from typer.core import TyperCommand
 
+from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
 from trainprobe.userfiles import read_toml
 
@@ -20,7 +20,7 @@ class WithDefaults(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Parse once to see what was typed, and again with the defaults in front."""
         rest = super().parse_args(ctx, list(args))
-        self._path = _nearest(Path.cwd())
+        self._path = _project_file(Path.cwd())
         self._applied: dict[str, Any] = {}
         if self._path is None:
             return rest
@@ -53,7 +53,7 @@ def _mentions(error: UsageError, key: str, value: Any) -> bool:
     return re.search(rf"(?<![\w-])({pattern})(?![\w-])", str(error)) is not None
 
 
-def _nearest(folder: Path) -> Path | None:
+def _project_file(folder: Path) -> Path | None:
     """The project's own file, if it mentions trainprobe. Another tool's mistakes are not ours."""
     for candidate in (each / "pyproject.toml" for each in (folder, *folder.parents)):
         if candidate.is_file():
@@ -82,9 +82,8 @@ def _for_command(ctx: Any, path: Path) -> dict[str, Any]:
 
 def _check_keys(table: dict[str, Any], known: set[str], suffix: str, path: Path) -> None:
     for key in table.keys() - known:
-        near = difflib.get_close_matches(key, known, 1)
-        hint = f"Did you mean {near[0].replace('_', '-')}?" if near else "Keys are option names."
-        raise UsageError(f"{path}: [tool.trainprobe{suffix}] has no key {key!r}. {hint}")
+        hint = nearest(key, known).replace("_", "-") or " Keys are option names."
+        raise UsageError(f"{path}: [tool.trainprobe{suffix}] has no key {key!r}.{hint}")
 
 
 def _words(option: Any, value: Any, path: Path) -> list[str]:

@@ -194,6 +194,8 @@ class Activity:
     spans: list[Span] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    # By line: whether each `if` that waits for a counter was taken after the first update
+    branches: dict[str, bool] = field(default_factory=dict)
     stopped_at: Site | None = None
     shortened: bool = False  # the program saw less data, or fewer iterations, than it asked for
     changed: dict[str, str] = field(default_factory=dict)  # what each of Trial.changes met

@@ -1,6 +1,7 @@
 """Small pieces of the sentences in results."""
 
-from collections.abc import Sequence
+import difflib
+from collections.abc import Iterable, Sequence
 
 
 def count(number: int, noun: str) -> str:
@@ -13,3 +14,9 @@ def listed(names: Sequence[str], most: int = 4) -> str:
     if len(names) > most:
         return f"{', '.join(names[:most])} and {len(names) - most} more"
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the closest choices, with a leading space, or nothing."""
+    close = difflib.get_close_matches(word, list(choices), n=3)
+    return f" Did you mean {' or '.join(close)}?" if close else ""

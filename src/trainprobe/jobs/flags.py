@@ -1,12 +1,12 @@
 """The flags of the built-in training loop. No torch here: the supervisor checks them first."""
 
 import argparse
-import difflib
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
+from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
 
 LIBRARIES = ("torchvision", "timm", "hf")
@@ -99,12 +99,6 @@ def refuse(flags: Flags, fields: Iterable[str], subject: str) -> None:
     for field in fields:
         if getattr(flags, field) is not None:
             raise UsageError(f"{_spell(field)} does not apply to {subject}. Leave it out.")
-
-
-def nearest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that suggests the closest choices, with a leading space, or nothing."""
-    close = difflib.get_close_matches(word, list(choices), n=3)
-    return f" Did you mean {' or '.join(close)}?" if close else ""
 
 
 class _Parser(argparse.ArgumentParser):

@@ -13,9 +13,10 @@ from types import ModuleType
 import cloudpickle
 
 from trainprobe.data.trial import Target
+from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
 from trainprobe.job import Job
-from trainprobe.jobs.flags import Flags, library_of, nearest
+from trainprobe.jobs.flags import Flags, library_of
 from trainprobe.jobs.vision import timm_job, torchvision_job
 from trainprobe.launch.settings import apply_settings, check_settings
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
 from trainprobe.job import Job
 from trainprobe.jobs.batches import Noise
-from trainprobe.jobs.flags import Flags, nearest, refuse
+from trainprobe.jobs.flags import Flags, refuse
 
 OBJECTS = 20  # per image, unless --objects says otherwise
 _FRAMES = 16

@@ -13,10 +13,11 @@ from trainprobe.data.modes import parse_modes
 from trainprobe.data.record import Record
 from trainprobe.data.timings import CASES, Findings, Order, Status
 from trainprobe.data.trial import Target, Trial
+from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
 from trainprobe.hardware.local import local_accelerator
 from trainprobe.job import Job
-from trainprobe.jobs.flags import nearest, parse_flags
+from trainprobe.jobs.flags import parse_flags
 from trainprobe.questions.assess import about
 from trainprobe.questions.earlier import read_earlier
 from trainprobe.questions.setup import Settings, TargetLike, Where, make_target

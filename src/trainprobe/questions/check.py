@@ -11,8 +11,9 @@ from trainprobe.data.check_trials import KEPT, Orders, Origin, Reloaded, Trained
 from trainprobe.data.checks import CHECKS, Check, CheckResult, combined
 from trainprobe.data.record import Record
 from trainprobe.data.trial import Target, Trial
+from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
-from trainprobe.jobs.flags import nearest, parse_flags
+from trainprobe.jobs.flags import parse_flags
 from trainprobe.questions import check_devices
 from trainprobe.questions.assess import about
 from trainprobe.questions.check_keep import Keep

@@ -15,7 +15,7 @@ def as_markdown(blocks: Iterable[b.Block]) -> str:
 
 def escape(text: object) -> str:
     """One line that shows as it is, also in a table's cell."""
-    return _SPECIAL.sub(r"\\\g<0>", " ".join(b.literal(text).split()))
+    return _SPECIAL.sub(r"\\\g<0>", b.literal(" ".join(str(text).split())).strip())
 
 
 def _render(block: b.Block) -> str:

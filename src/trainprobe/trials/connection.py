@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from trainprobe.trials.processes import kill_descendants, python_command
 from trainprobe.worker.channel import MARK
+from trainprobe.worker.processes import kill_descendants, python_command
 
 Notice = list[str]  # ["started", pid], ["cleaning"], ["ended", status, peak bytes], or ["gone"]
 _BACKLOG = 256  # chunks of output; beyond it the program waits, as it would for a terminal

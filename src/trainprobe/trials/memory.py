@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from trainprobe.trials.processes import descendants
+from trainprobe.worker.processes import descendants
 
 _MIB = 2**20
 _SURVEY_SECONDS = 0.25

@@ -8,9 +8,9 @@ import time
 
 from trainprobe.data.trial import Trial
 from trainprobe.trials.environment import worker_environment
-from trainprobe.trials.processes import python_command
 from trainprobe.trials.runner import can_fork
 from trainprobe.worker.preload import plan_imports, preload
+from trainprobe.worker.processes import python_command
 
 _ALWAYS = ("import torch", "import torch._dynamo")
 _PATIENCE = 300

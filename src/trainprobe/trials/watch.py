@@ -8,12 +8,12 @@ import psutil
 
 from trainprobe.data.record import Record
 from trainprobe.data.trial import Trial
-from trainprobe.trials import endings
 from trainprobe.trials.connection import Connection
 from trainprobe.trials.memory import MemoryWatch
 from trainprobe.trials.output import Output
-from trainprobe.trials.processes import kill_descendants, kill_group
+from trainprobe.worker import endings
 from trainprobe.worker.channel import STACK_SIGNAL, Mailbox
+from trainprobe.worker.processes import kill_descendants, kill_group
 
 Listener = Callable[[str], None] | None
 

@@ -46,7 +46,7 @@ _RECURRENT = " ".join(
 )
 _VISION = "nms roi_align roi_pool ps_roi_align ps_roi_pool deform_conv2d"
 
-_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
 _casts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
 

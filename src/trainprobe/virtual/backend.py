@@ -20,7 +20,7 @@ AUTOCAST_KEY = "AutocastPrivateUse1"
 
 Op = Any  # torch._ops.OpOverload, whose generic parameters differ between releases
 
-_DeviceType = torch._C._autograd.DeviceType
+_DeviceType: Any = torch._C._autograd.DeviceType
 _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _REGISTRY = b"_ZN3c104impl26device_guard_impl_registryE"
 

@@ -158,8 +158,8 @@ def _set_fraction(fraction: float, device: Any = None) -> None:
         card.ledger.allocator.limit = int(fraction * card.ledger.total)
 
 
-def _configure(settings: str) -> None:
-    card.ledger.allocator.config = AllocatorConfig.parse(settings)
+def _configure(env: str) -> None:
+    card.ledger.allocator.config = AllocatorConfig.parse(env)
     card.ledger.configured = True
 
 

@@ -168,7 +168,7 @@ def _patch_printing() -> None:
     def tensor_text(tensor: torch.Tensor, indent: int) -> str:
         return text(tensor.detach().cpu() if is_virtual(tensor) else tensor, indent)
 
-    torch._tensor_str._tensor_str = tensor_text  # type: ignore[assignment]
+    torch._tensor_str._tensor_str = tensor_text
 
 
 def _legacy_type(name: str, dtype: torch.dtype) -> type:

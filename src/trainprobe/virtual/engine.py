@@ -32,7 +32,7 @@ def _run_backward_in_place() -> None:
             card.thread.in_backward = before
         raise backend.interrupted.pop()
 
-    torch.autograd._engine_run_backward = run_backward  # type: ignore[assignment]
+    torch.autograd._engine_run_backward = run_backward
 
 
 def _compile_nothing() -> None:

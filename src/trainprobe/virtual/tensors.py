@@ -20,7 +20,7 @@ _SET = torch.ops.aten.set_.source_Storage_storage_offset
 _create = torch._C._acc.create_empty_tensor
 _wrap_pointer = torch._C._construct_storage_from_data_pointer
 storage_of: Any = torch._C.TensorBase.untyped_storage
-true_device: Any = torch._C.TensorBase.device.__get__  # type: ignore[attr-defined]
+true_device: Any = torch._C.TensorBase.device.__get__
 
 
 class Layout(NamedTuple):

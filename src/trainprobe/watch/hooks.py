@@ -53,7 +53,7 @@ def _watch_modules(watcher: Watcher) -> None:
             watcher.model_returned(module)
         return output
 
-    nn.Module.__call__ = __call__  # type: ignore[method-assign, assignment]
+    nn.Module.__call__ = __call__  # type: ignore[method-assign]
     for name in ("to", "cuda", "xpu", "to_empty", "half", "bfloat16", "float"):
         _surround(nn.Module, name, watcher.moving)
     nn.modules.module.register_module_parameter_registration_hook(

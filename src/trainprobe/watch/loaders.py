@@ -94,7 +94,7 @@ class Shortened:
     def _after_lap(self) -> None:
         this = self._pass
         if self._pacer.shorten and (this.parent or not this.runs_out or self._is_early()):
-            self._pacer.progressed()
+            self._pacer.went_round(this)
         if self._queue is None and self._pacer.should_cut(this):
             with self._watcher.device.clock.paused():
                 self._queue = [] if self._pacer.timing.step_seconds else self._scan()

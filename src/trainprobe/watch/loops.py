@@ -31,6 +31,16 @@ def paced(iterable: Any, *conditions: Condition) -> Any:
     return _iterate(watcher, iterable, conditions)
 
 
+def branch(test: Any) -> Any:
+    """Note whether a branch that waits for a counter has been taken since training began."""
+    watcher = current.watcher()
+    if watcher is None or watcher.is_inside_step() or not watcher.activity.updates:
+        return test
+    taken, site = bool(test), str(watcher.places.site())
+    watcher.activity.branches[site] = taken or watcher.activity.branches.get(site, False)
+    return taken
+
+
 def _iterate(watcher: Any, iterable: Any, conditions: Sequence[Condition]) -> Iterator[Any]:
     pacer = watcher.pacer
     source = _unwrap(iterable)
@@ -46,7 +56,7 @@ def _iterate(watcher: Any, iterable: Any, conditions: Sequence[Condition]) -> It
             if not pacer.lap(this):
                 continue
             if this.loop.length is not None and pacer.shorten:
-                pacer.progressed()
+                pacer.went_round(this)
             if _can_cut(source) and watcher.between_steps() and pacer.should_cut(this):
                 break
         with watcher.device.clock.paused() if this.loop.laps or this.feeder else nullcontext():
@@ -64,7 +74,7 @@ def _visit(watcher: Any, this: Pass, items: Iterable[tuple[Any, float]]) -> Iter
         yield item
         (this.feeder or this).loop.visits.append(Visit(begin, watcher.gauge.moment(), share))
         pacer.lap(this)
-        pacer.progressed()
+        pacer.went_round(this)
 
 
 def _unwrap(iterable: Any) -> Any:

@@ -1,6 +1,7 @@
 """Decides when a loop has shown all that it is going to, so that the program can move on."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,6 +17,8 @@ _PATIENCE = 12  # steps to wait for the allocator to settle, or for a second opt
 _SUSPICION = 40  # steps to see whether growth that matters levels off, as a bounded queue does
 _TIMED_LAPS = (8, 2_000)  # the fewest and the most, of a loop that is being timed
 _NEVER_UPDATES = 1024  # backward passes, after which no accumulation is plausible
+_RESTARTS = 100  # of an epoch, by a `while` loop that may never end
+_RESTARTS_IN_STEP = 4  # of a loop over micro-batches, likewise
 
 
 class Allowance(NamedTuple):
@@ -76,6 +79,7 @@ class Pacer:
         self._capacity = capacity
         self._unpaced: Pass | None = None
         self._timed: dict[object, Pass] = {}
+        self._restarts: Counter[object] = Counter()
 
     def work(self) -> Work:
         done = self._activity
@@ -108,6 +112,10 @@ class Pacer:
         if current.index is not None:
             current.loop.end = self._gauge.read(current)
             self._gauge.leave(current)
+            done = self.work().since(current.start)
+            in_step = current.loop.trains and done.updates < UPDATES
+            weight = _RESTARTS // _RESTARTS_IN_STEP if in_step else 1
+            self._restarts[current.loop.kind, current.loop.site] += weight
         if parent := current.parent:
             parent.holds_epochs |= self.work().since(current.start).updates >= UPDATES
             parent.cut_inside |= current.loop.cut or current.cut_inside
@@ -131,6 +139,14 @@ class Pacer:
             return False
         loop.cut = self._activity.shortened = True
         return True
+
+    def went_round(self, current: Pass) -> None:
+        """A lap of a loop that ends is progress, unless an endless one keeps starting it again."""
+        outer = current.parent
+        while outer is not None and outer.loop.length is None:
+            outer = outer.parent
+        if outer or self._restarts[current.loop.kind, current.loop.site] < _RESTARTS:
+            self.progressed()
 
     def progressed(self) -> None:
         """The program did something new, or went round a loop that is known to end."""

@@ -1,4 +1,4 @@
-"""Routes the `for` loops of the user's own code through `loops.paced`."""
+"""Routes the `for` loops of the user's own code through `loops.paced`, and notes its branches."""
 
 import ast
 import copy
@@ -6,6 +6,12 @@ import re
 from typing import Any
 
 _NAME = "__trainprobe_loop__"
+_BRANCH = "__trainprobe_branch__"
+_COUNTER = re.compile(r"step|iter|epoch", re.IGNORECASE)
+_REPORTING = re.compile(
+    r"print|info|debug|warning|log|write|flush|add_scalars?|set_postfix|set_description|"
+    r"item|format|time|len|float|int|str|round|sum|mean|append|\w+Error"
+)
 _COMPILED = re.compile(r"jit|script|vectorize|kernel|compile")
 _PURE = (
     ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Tuple, ast.List, ast.Compare,
@@ -16,10 +22,11 @@ _PURE = (
 def pace_loops(tree: ast.Module, filename: str) -> ast.Module:
     if any("numba" in ast.dump(node) for node in ast.walk(tree) if _is_import(node)):
         return tree  # it compiles bytecode, and would not understand ours
-    rewriter = _Rewriter()
-    tree = rewriter.visit(tree)
-    if rewriter.changed:
-        helper = ast.ImportFrom("trainprobe.watch.loops", [ast.alias("paced", _NAME)], 0)
+    loops, branches = _Rewriter(), _Branches()
+    tree = branches.visit(loops.visit(tree))
+    if loops.changed or branches.changed:
+        names = [ast.alias("paced", _NAME), ast.alias("branch", _BRANCH)]
+        helper = ast.ImportFrom("trainprobe.watch.loops", names, 0)
         tree.body.insert(_after_preamble(tree), helper)
     return tree
 
@@ -41,9 +48,7 @@ class _Rewriter(ast.NodeTransformer):
     changed = False
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
-        if any(_COMPILED.search(ast.unparse(decorator)) for decorator in node.decorator_list):
-            return node
-        return self.generic_visit(node)
+        return node if _is_compiled(node) else self.generic_visit(node)
 
     def visit_For(self, node: ast.For) -> Any:
         self.generic_visit(node)
@@ -52,6 +57,46 @@ class _Rewriter(ast.NodeTransformer):
             node.iter = ast.copy_location(call, node.iter)
             self.changed = True
         return node
+
+
+class _Branches(ast.NodeTransformer):
+    """Runs after `_Rewriter`, which needs the tests as they were written."""
+
+    changed = False
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
+        return node if node.name == "forward" or _is_compiled(node) else self.generic_visit(node)
+
+    def visit_If(self, node: ast.If) -> Any:
+        if _waits_for_counter(node.test) and _does_work(node.body):
+            call = ast.Call(ast.Name(_BRANCH, ast.Load()), [node.test], [])
+            node.test = ast.copy_location(call, node.test)
+            self.changed = True
+        return self.generic_visit(node)
+
+
+def _is_compiled(function: ast.FunctionDef) -> bool:
+    return any(_COMPILED.search(ast.unparse(decorator)) for decorator in function.decorator_list)
+
+
+def _waits_for_counter(test: ast.expr) -> bool:
+    """Such as `n % 500 == 0` or `global_step >= warmup`."""
+    for node in ast.walk(test):
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
+            return True
+        rises = isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Gt | ast.GtE | ast.Eq)
+        if isinstance(node, ast.Compare) and rises and _COUNTER.search(ast.unparse(node.left)):
+            bound = node.comparators[0]
+            if not isinstance(bound, ast.Constant) or (
+                type(bound.value) is int and bound.value > 1
+            ):
+                return True
+    return False
+
+
+def _does_work(body: list[ast.stmt]) -> bool:
+    calls = (node.func for part in body for node in ast.walk(part) if isinstance(node, ast.Call))
+    return any(not _REPORTING.fullmatch(ast.unparse(call).rpartition(".")[2]) for call in calls)
 
 
 def _conditions(loop: ast.For) -> list[ast.expr]:

@@ -9,8 +9,8 @@ from typing import Any
 from trainprobe.data.record import Record
 from trainprobe.data.stage import Call, StageRun
 from trainprobe.data.trial import Trial
+from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
-from trainprobe.jobs.flags import nearest
 from trainprobe.jobs.loading import import_file
 from trainprobe.worker.channel import Channel
 

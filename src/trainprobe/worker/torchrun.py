@@ -23,9 +23,9 @@ from trainprobe.data.record import Ending, Record
 from trainprobe.data.trial import Trial
 from trainprobe.data.world import Launch
 from trainprobe.errors import UsageError
-from trainprobe.trials import endings
-from trainprobe.trials.processes import python_command
+from trainprobe.worker import endings
 from trainprobe.worker.channel import STACK_SIGNAL, Channel, Mailbox
+from trainprobe.worker.processes import python_command
 
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.05
