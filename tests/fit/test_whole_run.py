@@ -62,6 +62,19 @@ def test_a_branch_that_waits_for_the_programs_own_counter_is_named(program, line
     assert f"at {line('% 900')}:" in warning
 
 
+def test_growth_in_episodes_of_unknown_length_is_not_taken_for_a_fit(program):
+    fit = program("""
+        import itertools
+        replay = []
+        for episode in range(100):
+            for t in itertools.count():
+                step(batch(8))
+                replay.append(batch(8))
+                if t == 5000: break
+    """)
+    assert fit.verdict == "unknown" and "how long the loop is" in fit.reason
+
+
 def test_a_loop_that_cannot_be_shortened_is_stopped_and_says_what_it_missed(program, line):
     fit = program("""
         while True:
@@ -213,3 +226,19 @@ def test_varying_batches_are_not_mistaken_for_growth(program):
             step(x)
     """)
     assert (fit.verdict, fit.growth) == ("fits", [])
+
+
+@pytest.mark.parametrize(
+    "training",
+    ["for x in loader: step(x.cuda())", "for _ in range(2000): step(next(batches).cuda())"],
+)
+def test_a_loader_that_was_evaluated_first_still_trains_on_its_largest_batch(program, training):
+    fit = program(f"""
+        loader = DataLoader(Samples(2000, lambda index: 20_000 if index == 900 else 8))
+        with torch.no_grad():
+            for x in loader:
+                model[0](x[:, :8].cuda())
+        batches = iter(loader) if {"next" in training} else None
+        {training}
+    """)
+    assert fit.peak_allocated_bytes > 400 * MIB

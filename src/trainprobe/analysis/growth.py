@@ -148,5 +148,10 @@ def _without_repeats(projections: list[Projection]) -> list[Projection]:
     projections.sort(key=lambda projection: projection.peak_allocated, reverse=True)
     kept: dict[object, Projection] = {}
     for projection in projections:
-        kept.setdefault(projection.growth.line or projection.growth.phase, projection)
+        found = projection.growth
+        key = found.line or found.phase
+        first = kept.setdefault(key, projection).growth
+        # Episodes of unknown length were cut short, so the loop around them grew too little.
+        if found.iterations is None and (first.iterations or math.inf) <= first.iterations_that_fit:
+            kept.setdefault((key, None), projection)
     return list(kept.values())
