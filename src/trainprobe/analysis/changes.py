@@ -5,6 +5,7 @@ from typing import Any
 
 from trainprobe.data.changes import Change, Unit
 from trainprobe.data.results import Fit, Result
+from trainprobe.data.wording import gpu_label
 
 Figures = dict[tuple[str, str], tuple[Unit, Any]]  # by subject and name
 
@@ -37,10 +38,9 @@ def caveats(earlier: Result, now: Result) -> Iterator[str]:
 def _figures(result: Result) -> Figures:
     figures: Figures = {}
     for fit in getattr(result, "results", ()):
-        subject = f"{fit.world_size} x {fit.gpu}" if fit.world_size else fit.gpu
-        figures |= {
-            (subject, name): figure for name, figure in _of_fit(fit, result.command).items()
-        }
+        subject = gpu_label(fit.gpu, fit.world_size)
+        for name, figure in _of_fit(fit, result.command).items():
+            figures[subject, name] = figure
     for check in getattr(result, "checks", ()):
         figures[check.name, "status"] = ("outcome", check.status)
     for row in getattr(result, "rows", ()):

@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from trainprobe.analysis import pipeline
 from trainprobe.analysis.seconds import Parts, Seconds, summed
-from trainprobe.analysis.stopwatch import quartiles
+from trainprobe.analysis.ties import quartiles
 from trainprobe.data.activity import Activity, Lap, Loop, Reading
 from trainprobe.data.gpu import Gpu
 from trainprobe.timing.step import span_seconds
@@ -80,7 +80,8 @@ class Replay:
         pace = summed(costs) * (1 / sum(count for *_, count in steps))
         if self._predicted is None:
             each = [cost.total.likely / n for cost, (*_, n) in zip(costs, steps, strict=True)]
-            pace = _widened(pace, *quartiles(each))
+            low, _, high = quartiles(each)
+            pace = _widened(pace, low, high)
         if loader and loader.workers and (feed := pipeline.feed_of(self.activity, loader)):
             step = pace.without("input").total
             both = pipeline.fed(step, feed, loader.workers, self.activity.cores, self._cpus)

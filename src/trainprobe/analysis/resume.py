@@ -78,9 +78,9 @@ class Interruption:
         for step in range(min(len(self.resumed.snapshots), self._steps_after)):
             noise = self._noise(step)
             if max(noise.get("batch", 0), noise.get("loss", 0)) > _TOO_NOISY:
-                return (
-                    answer("pass", self._passed(evidence)) if step > 1 else answer("skip", _NOISY)
-                )
+                if step > 1:
+                    return answer("pass", self._passed(evidence))
+                return answer("skip", _NOISY)
             found = self._first_beyond(step)
             evidence.noise = max(evidence.noise or 0, _size(noise) or 0)
             size = _size({d.kind: d.size for d in self._differences(step)})

@@ -46,9 +46,8 @@ def next_size(
         assert low is not None
         leap = low.size * (_FIRST_LEAP if len(probes) == 1 else _LEAP)
         stalled = sum(p.size * _APART > low.size for p in probes) - _PATIENCE
-        return _at_most(
-            left, min(max(leap if guess is None else guess, low.size + 2**stalled), leap)
-        )
+        wanted = max(leap if guess is None else guess, low.size + 2**stalled)
+        return _at_most(left, min(wanted, leap))
     if guess is None or (guess >= high.size and high.load is None):
         return _retreat(probes, left, low, high, guess)
     stalled = sum(high.size <= p.size < high.size * _APART for p in probes) - _PATIENCE

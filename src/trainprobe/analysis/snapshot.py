@@ -28,14 +28,10 @@ def snapshot(activity: Activity) -> dict[str, Any]:
         ]
     events.sort(key=lambda event: event[0])  # stable, so a segment comes before its first block
     live = {a.address: frames(a) for a in activity.allocations if a.died is None}
-    segments = [
-        segment
-        | {
-            "frames": [],
-            "blocks": [b | {"frames": live.get(b["address"], [])} for b in segment["blocks"]],
-        }
-        for segment in activity.final_segments
-    ]
+    segments = []
+    for segment in activity.final_segments:
+        blocks = [b | {"frames": live.get(b["address"], [])} for b in segment["blocks"]]
+        segments.append(segment | {"frames": [], "blocks": blocks})
     trace = [event | {"time_us": tick} for tick, event in events]
     return {"segments": segments, "device_traces": [trace], "external_annotations": []}
 

@@ -4,6 +4,7 @@ import statistics
 from itertools import pairwise
 
 from trainprobe.analysis.pipeline import main_loader
+from trainprobe.analysis.ties import quartiles
 from trainprobe.data.activity import Activity, Reading
 from trainprobe.data.results import Fit
 from trainprobe.timing.step import step_windows
@@ -17,7 +18,8 @@ def add_measured_step(fit: Fit, activity: Activity, is_job: bool) -> None:
     if not times:
         return
     fit.step_seconds = median = statistics.median(times)
-    fit.step_range_seconds = low, high = quartiles(times)
+    low, _, high = quartiles(times)
+    fit.step_range_seconds = low, high
     if size := activity.batch_size:
         fit.samples_per_second = size * activity.replicas * batches / median
     if len(activity.steps) < 2:
@@ -41,13 +43,6 @@ def step_times(activity: Activity, is_job: bool) -> tuple[list[float], int]:
         times = [sum(_working(ends[i], ends[i + 1]) for i in spans) for spans in kept]
         batches = statistics.mode(window.batches for window in windows) if windows else 1
     return [time for time in times[len(times) > _ENOUGH :] if time > 0], batches
-
-
-def quartiles(times: list[float]) -> tuple[float, float]:
-    if len(times) < 2:
-        return times[0], times[0]
-    low, _, high = statistics.quantiles(times, method="inclusive")
-    return low, high
 
 
 def _working(begin: Reading, end: Reading) -> float:

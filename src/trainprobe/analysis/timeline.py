@@ -46,12 +46,11 @@ def _from_allocations(activity: Activity) -> list[Sample]:
         allocated += size
         if allocated > best.get(stretch := (tick - 1) // width, (-1,))[0]:
             best[stretch] = (allocated, tick, reserved, tuple(sizes))
-    spans = [
-        activity.spans[min(bisect.bisect_left(ends, b[1]), len(ends) - 1)] for b in best.values()
-    ]
-    return [
-        (s.phase, b[2] + s.end.outside, b[3]) for s, b in zip(spans, best.values(), strict=True)
-    ]
+    samples: list[Sample] = []
+    for _, tick, reserved, parts in best.values():
+        span = activity.spans[min(bisect.bisect_left(ends, tick), len(ends) - 1)]
+        samples.append((span.phase, reserved + span.end.outside, parts))
+    return samples
 
 
 def _from_spans(activity: Activity) -> list[Sample]:

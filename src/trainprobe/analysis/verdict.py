@@ -118,10 +118,9 @@ def _judge_failure(fit: Fit, record: Record, uncapped: Record | None, epochs: fl
         failure = activity.failures[-1]
         fit.oom_line = str(failure.site) if failure.site else None
         fit.peak_phase = fit.peak_phase or peaks.peak_phase(failure.phase)
-        when = f"the {failure.phase} phase" + (
-            f" of step {failure.update + 1}"
-            * (failure.phase not in ("setup", "evaluation", "saving"))
-        )
+        when = f"the {failure.phase} phase"
+        if failure.phase not in ("setup", "evaluation", "saving"):
+            when += f" of step {failure.update + 1}"
         size = f" when it asked for {format_size(failure.tried)}" if failure.tried else ""
         place = f" at {failure.site}" if failure.site else ""
         fit.reason = f"It ran out of memory in {when}{size}{place}."

@@ -1,6 +1,6 @@
 """Every kind of target, as a Subject: a state for the built-in loop, and batches of any size."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from trainprobe.errors import UsageError
 from trainprobe.job import Job
 from trainprobe.jobs.batches import Noise, map_leaves, tensors_in
 from trainprobe.jobs.flags import Flags
+from trainprobe.jobs.losses import own_loss
 from trainprobe.jobs.training import State, build_state
 
 
@@ -110,7 +111,7 @@ def _call(model: nn.Module, batch: Arguments) -> Any:
 
 def _stand_in_loss(model: nn.Module, batch: Arguments) -> torch.Tensor:
     output = _call(model, batch)
-    own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    own = own_loss(output)
     parts = [part for part in tensors_in(output if own is None else own) if part.requires_grad]
     if not parts:
         raise UsageError("No output depends on a trainable weight. Time it with --inference.")
@@ -148,9 +149,8 @@ def _resized(arguments: Arguments, size: int, wanted: int) -> Arguments:
     def resize(value: Any) -> Any:
         if not listed:
             return map_leaves(rows, value)
-        return (
-            [value[i] for i in picks] if isinstance(value, list) and len(value) == size else value
-        )
+        batched = isinstance(value, list) and len(value) == size
+        return [value[i] for i in picks] if batched else value
 
     return tuple(map(resize, args)), {key: resize(value) for key, value in kwargs.items()}
 

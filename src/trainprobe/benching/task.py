@@ -45,9 +45,8 @@ def _subjects(session: Session, target: Target) -> Iterator[Subject]:
     if order.cases:
         yield from (subjects.from_case(name, kind, order.train) for name in order.cases)
     elif order.live:
-        yield subjects.from_live(
-            target.name, unpack(target.payload or b"", kind), kind, order.train
-        )
+        live = unpack(target.payload or b"", kind)
+        yield subjects.from_live(target.name, live, kind, order.train)
     elif target.kind == "job":
         yield _job(session, target)
     elif subject := _program(session, target):
@@ -120,10 +119,8 @@ def _hold(session: Session, workload: Workload | None, contest: Contest, ready: 
     for timing in runnable:
         timing.status, timing.note = ready.status, ready.note
         if ready.status == "oom" and timing.mode.precision.endswith("-true"):
-            timing.status, timing.note = (
-                "failed",
-                "The fp32 model that it starts from is too large.",
-            )
+            timing.status = "failed"
+            timing.note = "The fp32 model that it starts from is too large."
 
 
 def _sizes(session: Session, subject: Subject) -> tuple[int, ...]:

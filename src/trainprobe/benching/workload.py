@@ -13,10 +13,9 @@ from torch import nn
 from trainprobe.benching.subjects import Subject
 from trainprobe.data.modes import Mode
 from trainprobe.jobs import training
-from trainprobe.jobs.batches import map_leaves, move, tensors_in
+from trainprobe.jobs.batches import CHANNELS_LAST, map_leaves, move, tensors_in
 from trainprobe.jobs.training import WEIGHT_DTYPES, State
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _MOST_SKIPS = 32
 _RECOMPILES = 64
@@ -47,7 +46,7 @@ class Workload:
 
     def convolves(self) -> bool:
         weights = list(self.model.parameters()) or self.tensors or list(tensors_in(self._source))
-        return any(tensor.dim() in _CHANNELS_LAST for tensor in weights) or any(
+        return any(tensor.dim() in CHANNELS_LAST for tensor in weights) or any(
             isinstance(layer, nn.Conv1d | nn.ConvTranspose1d) for layer in self.model.modules()
         )
 
@@ -146,8 +145,8 @@ def _reform(tensor: torch.Tensor, dtype: torch.dtype, channels_last: bool) -> bo
         return False
     recast = tensor.dtype != dtype
     layout = torch.preserve_format
-    if tensor.dim() in _CHANNELS_LAST:
-        layout = _CHANNELS_LAST[tensor.dim()] if channels_last else torch.contiguous_format
+    if tensor.dim() in CHANNELS_LAST:
+        layout = CHANNELS_LAST[tensor.dim()] if channels_last else torch.contiguous_format
     if (changed := tensor.to(dtype=dtype, memory_format=layout)) is not tensor:
         tensor.data = changed
     return recast

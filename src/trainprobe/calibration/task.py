@@ -14,7 +14,7 @@ from trainprobe.calibration.probes import measure_workspaces, time_probe
 from trainprobe.data.activity import Activity
 from trainprobe.data.calibration import Findings
 from trainprobe.data.gpu import Gpu, Timing, Workspace
-from trainprobe.data.modes import Mode, parse_modes
+from trainprobe.data.modes import parse_mode
 from trainprobe.data.record import Record
 from trainprobe.data.trial import Trial
 from trainprobe.devices.base import Device
@@ -55,7 +55,7 @@ def calibrate(trial: Trial, channel: Channel) -> Record:
     for probe, precision, shape in _probes(device.kind, quick):
         channel.progress(f"timing {probe} in {precision}")
         try:
-            with switched_on(_mode(precision)):
+            with switched_on(parse_mode(precision)):
                 taken = time_probe(
                     probe, precision, shape, device.kind, seconds, device.synchronize
                 )
@@ -83,13 +83,9 @@ def _identify(kind: str) -> Gpu:
     return Gpu("", title, 0, capability, 0, facts.multi_processor_count, l2_bytes=l2_bytes)
 
 
-def _mode(precision: str) -> Mode:
-    return parse_modes([precision])[0]
-
-
 def _precisions(kind: str) -> list[str]:
     """Those that the device has hardware for. The others are predicted from fp32."""
-    modes = {name: _mode(name) for name in ("fp32", "tf32", "fp16", "bf16")}
+    modes = {name: parse_mode(name) for name in ("fp32", "tf32", "fp16", "bf16")}
     if kind == "cpu" or (kind == "cuda" and torch.cuda.get_device_capability() < (7, 0)):
         del modes["fp16"]
     return [
@@ -113,7 +109,7 @@ def _workspaces(device: Device, quick: bool) -> Iterator[Workspace]:
         _precisions("cuda"), (False, True), layers, (1, 3)
     ):
         try:
-            with switched_on(_mode(precision)):
+            with switched_on(parse_mode(precision)):
                 found = measure_workspaces(precision, last, (*layer, window))
         except RuntimeError as error:
             if not device.is_oom(error):

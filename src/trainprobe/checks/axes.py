@@ -9,6 +9,7 @@ from torch import nn
 from trainprobe.checks.census import config_of
 from trainprobe.checks.subjects import Shapes
 from trainprobe.errors import UsageError
+from trainprobe.jobs.hf_tasks import positions_after_padding
 
 Inputs = dict[str, torch.Tensor]
 Place = tuple[str, int]  # an input's name, and one of its dimensions
@@ -71,9 +72,9 @@ class Sizes:
             if places:
                 yield Axis("batch", places, promised=True)
 
-    def others(self, batch: Axis | None, named: tuple[Place, ...]) -> list[Axis]:
+    def others(self, batch: Axis, named: tuple[Place, ...]) -> list[Axis]:
         """Axes that the user named, that hold tokens, or that were seen to vary."""
-        taken = set(batch.places if batch else ())
+        taken = set(batch.places)
         wanted = [self._resolve(place) for place in named]
         tokens = [(name, 1) for name, tensor in self._inputs.items() if holds_tokens(tensor)]
         varying = [place for place, sizes in self._of.items() if len(set(sizes)) > 1]
@@ -119,8 +120,4 @@ def configured_length(model: nn.Module) -> int | None:
     limit = getattr(config.get_text_config(), "max_position_embeddings", None) if config else None
     if not isinstance(limit, int) or limit <= 0:
         return None
-    for part in model.modules():  # RoBERTa's kind numbers its positions from the padding index
-        table = getattr(part, "position_embeddings", None)
-        if isinstance(table, nn.Embedding) and table.padding_idx is not None:
-            return table.num_embeddings - table.padding_idx - 1
-    return limit
+    return positions_after_padding(model) or limit

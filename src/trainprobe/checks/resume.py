@@ -109,9 +109,8 @@ class _Recorder(Listener):
     def backward_began(self, loss: torch.Tensor | None) -> None:
         # Calls in evaluation mode were validation without no_grad(), unless there are no others.
         calls = [marks for training, marks in self._calls if training]
-        self._batches += [
-            each for marks in calls or [c[1] for c in self._calls[-1:]] for each in marks
-        ]
+        calls = calls or [marks for _, marks in self._calls[-1:]]
+        self._batches += [each for marks in calls for each in marks]
         self._calls = []
         if loss is not None and self._is_noting():
             self._losses.append(mark(loss))
@@ -206,9 +205,8 @@ class _Company:
             for key, value in _plain({k: v for k, v in group.items() if "param" not in k}):
                 yield "scheduler", f"{key} of parameter group {index}", value
         if len(self._scalers) == 1:  # several cannot be told apart between runs
-            yield from (
-                ("scaler", key, value) for key, value in _plain(self._scalers[0].state_dict())
-            )
+            for key, value in _plain(self._scalers[0].state_dict()):
+                yield "scaler", key, value
 
 
 def _schedulers(weights: list[torch.Tensor]) -> list[LRScheduler]:

@@ -9,6 +9,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{ending}"
 
 
+def gpu_label(gpu: str, world_size: int | None) -> str:
+    """As in "8 x h100", or the name alone for a plain process."""
+    return f"{world_size} x {gpu}" if world_size else gpu
+
+
 def listed(names: Sequence[str], most: int = 4) -> str:
     """As in "a, b, c, d and 3 more"."""
     if len(names) > most:

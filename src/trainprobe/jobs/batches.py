@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ def move(
     """The same nesting on `device`. `dtype` and `channels_last` apply to floats only."""
 
     def layout(rank: int) -> dict[str, Any]:
-        wanted = channels_last and rank in _CHANNELS_LAST
-        return {"memory_format": _CHANNELS_LAST[rank]} if wanted else {}
+        wanted = channels_last and rank in CHANNELS_LAST
+        return {"memory_format": CHANNELS_LAST[rank]} if wanted else {}
 
     def place(leaf: Any) -> Any:
         if isinstance(leaf, Noise):

@@ -12,7 +12,7 @@ from transformers.models.auto import modeling_auto
 from trainprobe.errors import UsageError
 from trainprobe.job import Job
 from trainprobe.jobs.flags import Flags, refuse
-from trainprobe.jobs.hf_tasks import TASKS, Sampler
+from trainprobe.jobs.hf_tasks import TASKS, Sampler, positions_after_padding
 from trainprobe.jobs.training import WEIGHT_DTYPES
 
 
@@ -37,7 +37,7 @@ def hf_job(name: str, flags: Flags) -> Job:
     def model() -> nn.Module:
         built = _build(name, getattr(transformers, task.auto_class), config, flags)
         if sampler.main_input == "input_ids":
-            _check_length(name, sampler.length, _positions_after_padding(built))
+            _check_length(name, sampler.length, positions_after_padding(built))
         return built
 
     tokenizer = partial(_load_tokenizer, name) if sampler.main_input == "input_ids" else None
@@ -108,15 +108,6 @@ def _build(name: str, auto_class: Any, config: Any, flags: Flags) -> nn.Module:
         )
     except (OSError, ValueError, ImportError) as error:
         raise UsageError(f"Cannot build hf:{name}: {_first_line(error)}") from None
-
-
-def _positions_after_padding(model: nn.Module) -> int | None:
-    """The limit of models that, like RoBERTa, number their positions from the padding index."""
-    for module in model.modules():
-        table = getattr(module, "position_embeddings", None)
-        if isinstance(table, nn.Embedding) and table.padding_idx is not None:
-            return table.num_embeddings - table.padding_idx - 1
-    return None
 
 
 def _check_length(name: str, length: int, longest: int | None) -> None:

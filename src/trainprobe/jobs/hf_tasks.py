@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from trainprobe.errors import UsageError
 from trainprobe.jobs.batches import Noise
@@ -90,6 +91,15 @@ class Sampler:
         else:
             raise UsageError(f"Give the shape of one sample's {self.main_input} with --input.")
         return {self.main_input: Noise((n, *input_shape(self.flags, usual)))}
+
+
+def positions_after_padding(model: nn.Module) -> int | None:
+    """The limit of models that, like RoBERTa, number their positions from the padding index."""
+    for module in model.modules():
+        table = getattr(module, "position_embeddings", None)
+        if isinstance(table, nn.Embedding) and table.padding_idx is not None:
+            return table.num_embeddings - table.padding_idx - 1
+    return None
 
 
 def _causal(s: Sampler, n: int) -> Batch:

@@ -21,8 +21,6 @@ def job_from_module(
     *,
     tokens: int | None = None,
     detects: bool = False,
-    loss: Callable[[Any, Any], Any] | None = None,
-    optimizer: Callable[[Any], Any] | None = None,
 ) -> Job:
     """A Job that trains a snapshot of `module` on random inputs.
 
@@ -42,8 +40,6 @@ def job_from_module(
     return Job(
         model=lambda: cloudpickle.loads(snapshot),
         batch=_scenes(module, shape) if detects else lambda n: Noise((n, *shape), tokens, dtype),
-        loss=loss,
-        optimizer=optimizer,
     )
 
 

@@ -37,7 +37,7 @@ def default_loss(model: nn.Module, batch: Any) -> Any:
     """The usual loss for the batch's form."""
     if isinstance(batch, Mapping):
         output = _call(model, (), batch)
-        if (own := _own_loss(output)) is not None:
+        if (own := own_loss(output)) is not None:
             return own
         if any(key in batch for key in _LABEL_KEYS):
             raise UsageError(f"The model was given labels but returned no loss. {_GIVE_A_LOSS}")
@@ -52,7 +52,7 @@ def default_loss(model: nn.Module, batch: Any) -> Any:
 
 def total(loss: Any) -> torch.Tensor:
     """One number from a loss, a dict or sequence of losses, or an output that has a loss."""
-    own = _own_loss(loss)
+    own = own_loss(loss)
     parts = list(tensors_in(loss if own is None else own))
     if not parts or any(part.numel() != 1 for part in parts):
         found = [tuple(part.shape) for part in parts] or type(loss).__name__
@@ -76,7 +76,7 @@ def _call(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) ->
         raise
 
 
-def _own_loss(output: Any) -> Any:
+def own_loss(output: Any) -> Any:
     return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
 
 

@@ -133,9 +133,8 @@ def _call_own_loss(state: State, batch: Any) -> Any:
             as_tensor = named and hasattr(torch.Tensor, str(error).split("'")[-2])
         else:
             words = re.findall(r"\w+", str(error))
-            as_tensor = type(state.model).__name__ in words and (
-                "Tensor" in words or "operand" in words
-            )
+            named = type(state.model).__name__ in words
+            as_tensor = named and ("Tensor" in words or "operand" in words)
         if not as_tensor:
             raise
         raise UsageError(

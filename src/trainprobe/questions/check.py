@@ -132,14 +132,9 @@ def answer(runner: Runner, question: Question) -> CheckResult:
         result.kept = question.keep.copy_from(scratch / KEPT)
     if record.traceback or not found.concluded:
         result.traceback, result.output = record.traceback, record.output
-    result.checks = [
-        answers.get(name, Check(name, "skip", rest))
-        if name in orders.checks
-        else Check(
-            name, "skip", "Left out by --only." if question.required else "Left out by --skip."
-        )
-        for name in CHECKS
-    ]
+    left_out = "Left out by --only." if question.required else "Left out by --skip."
+    answers |= {name: Check(name, "skip", left_out) for name in CHECKS if name not in orders.checks}
+    result.checks = [answers.get(name, Check(name, "skip", rest)) for name in CHECKS]
     result.required = question.required
     result.basis = "simulated" if trial.gpu else "measured"
     result.device = check_devices.title(trial, result.device)

@@ -24,9 +24,9 @@ _MOST_FILES = 200
 def choose(target: Target, where: Where) -> Trial:
     """Raises UsageError."""
     given = where.gpu is not None or where.device is not None
-    trials = (where if given else replace(where, device=local_accelerator() or "cpu")).trials(
-        target
-    )
+    if not given:
+        where = replace(where, device=local_accelerator() or "cpu")
+    trials = where.trials(target)
     if len(trials) > 1:
         raise UsageError("check runs on one GPU. Give --gpu one name.")
     trial = replace(trials[0], values="real", shorten=False)

@@ -32,9 +32,8 @@ def batch_knobs(trial: Trial, activity: Activity) -> Iterator[Knob]:
         return Knob(size, lambda n: replace(trial, target=with_size(new, n)), wording)
 
     if target.kind == "job":
-        yield marked(
-            parse_flags(target.args, target.name).batch_size, target, "Pass --batch-size {batch}"
-        )
+        flags = parse_flags(target.args, target.name)
+        yield marked(flags.batch_size, target, "Pass --batch-size {batch}")
         return
     trees = parse_target_source(target) or []
     given = list(_arguments(target.args))

@@ -7,6 +7,7 @@ from trainprobe.analysis.budget import Schedule, Work, least_work, most_work, ro
 from trainprobe.analysis.seconds import Parts, Seconds
 from trainprobe.data.plan import Cell, Plan, Rank, Stage
 from trainprobe.data.results import Fit
+from trainprobe.data.wording import count
 from trainprobe.questions.candidates import Candidate
 from trainprobe.questions.ranks import global_batch
 from trainprobe.questions.wishes import Wishes, no_length
@@ -117,7 +118,7 @@ class Planner:
         samples, epochs = option.work
         plan.reason = (
             f"Nothing fits in {format_duration(self.wishes.budget)}. The smallest budget that "
-            f"would is {format_duration(least)}, for {epochs:,} epoch{'s' * (epochs > 1)} of "
+            f"would is {format_duration(least)}, for {count(epochs, 'epoch')} of "
             f"{samples:,} samples."
         )
         return plan

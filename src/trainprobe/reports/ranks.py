@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from trainprobe.data.plan import Rank
 from trainprobe.data.results import Fit
+from trainprobe.data.wording import gpu_label
 from trainprobe.reports.blocks import Block, Paragraph, Table
 from trainprobe.reports.common import digits, duration, size, toned
 
 
 def cards(fit: Fit | Rank) -> str:
     """What a verdict is for, as in "8 x h100"."""
-    return f"{fit.world_size} x {fit.gpu}" if fit.world_size else fit.gpu
+    return gpu_label(fit.gpu, fit.world_size)
 
 
 def batches(fit: Fit) -> str:
@@ -51,8 +52,6 @@ def scaling(fits: list[Fit], fewest: dict[str, int | None]) -> Iterator[Block]:
         for fit in fits
     ]
     yield Table(["Cards", "verdict", "each", "global batch", "step", "samples/s"], rows, left=2)
-    found = [f"{count} x {gpu}" for gpu, count in fewest.items() if count]
-    text = (
-        f"Fewest cards that fit: {', '.join(found)}." if found else "None of these was seen to fit."
-    )
+    found = ", ".join(gpu_label(gpu, count) for gpu, count in fewest.items() if count)
+    text = f"Fewest cards that fit: {found}." if found else "None of these was seen to fit."
     yield Paragraph(text)

@@ -43,11 +43,8 @@ class _Shape(NamedTuple):
 
 def convolution(call: Operator, setting: Setting) -> list[Kernel]:
     a = call.arguments
-    x, weight, y = (
-        a["input"],
-        a["weight"],
-        a.get("grad_output") or (call.outputs or call.written)[0],
-    )
+    x, weight = a["input"], a["weight"]
+    y = a.get("grad_output") or (call.outputs or call.written)[0]
     last = is_channels_last(x) or is_channels_last(weight)
     source, result = (y, x) if a["transposed"] else (x, y)
     stride, dilated = math.prod(a["stride"]), max(a["dilation"]) > 1

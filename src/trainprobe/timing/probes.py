@@ -80,7 +80,6 @@ def _by_scale(gpu: Gpu) -> dict[str, list[Timing]]:
     for timing in gpu.timings:
         setting = Setting(gpu, probe_backend(timing.precision))
         name = {"add": "memory", "launch": "launch", "upload": "upload"}.get(timing.probe)
-        groups[name or scale_name(kernels_of(probe_operator(timing, gpu), setting)[0])].append(
-            timing
-        )
+        name = name or scale_name(kernels_of(probe_operator(timing, gpu), setting)[0])
+        groups[name].append(timing)
     return groups
