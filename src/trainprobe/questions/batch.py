@@ -18,14 +18,12 @@ from trainprobe.questions.assess import about, assess
 from trainprobe.questions.placeholder import with_flag, with_size
 from trainprobe.questions.ranks import global_batch
 from trainprobe.questions.search import REAL_SHARE, Limits, Search, search
-from trainprobe.questions.setup import Settings, TargetLike, Where, make_target
+from trainprobe.questions.setup import Settings, TargetLike, Where, check_epochs, make_target
 from trainprobe.questions.timing import add_timing
 from trainprobe.questions.worlds import Counts
 from trainprobe.trials.runner import Runner
 from trainprobe.trials.targets import command_line
 from trainprobe.units import format_size, parse_fraction
-
-__all__ = ["Limits", "Search", "answer", "batch", "check_target", "search", "search_all"]
 
 
 def batch(
@@ -76,8 +74,7 @@ def batch(
 def check_target(target: Target, limits: Limits, epochs: float | None = None) -> None:
     """Raise UsageError for what is wrong before any run."""
     sample = with_size(target, limits.sizes()[0])
-    if epochs is not None and not epochs > 0:
-        raise UsageError("--epochs must be more than zero.")
+    check_epochs(epochs)
     if target.kind == "job":
         flags = parse_flags(sample.args, sample.name)
         if limits.effective and (flags.inference or flags.accumulate > 1):
@@ -121,9 +118,8 @@ def answer(found: Search, target: Target, limits: Limits) -> Batch:
     result = Batch(**vars(fit), limited_by=found.limited_by, limit=_limit(found, limits))
     result.batch_size, result.assumptions = found.size, list(fit.assumptions)
     if fit.world_size:
-        result.global_batch_size = global_batch(
-            found.size, found.assessments[shown].record.findings
-        )
+        activity = found.assessments[shown].record.findings
+        result.global_batch_size = global_batch(found.size, activity)
     for size, each in found.assessments.items():
         note = _objection(found, size) if each.fit.verdict in ("fits", "unknown") else ""
         figures = each.fit.verdict, each.fit.peak_device_bytes
@@ -224,9 +220,8 @@ def _limit(found: Search, limits: Limits) -> str:
     fit = found.assessments[stop].fit
     if cause in ("error", "dataset"):
         opening = "The size" if found.size else "No size ran. The size"
-        return f"{opening} {stop} failed, and not by running out of memory on the device. " + (
-            _objection(found, stop)
-        )
+        why = _objection(found, stop)
+        return f"{opening} {stop} failed, and not by running out of memory on the device. {why}"
     share = f" in {limits.fraction * 100:g}% of the memory" * (cause == "fraction")
     if found.size is None:
         return f"Nothing fits{share}: {cannot_shrink(stop, fit)}"

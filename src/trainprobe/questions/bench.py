@@ -20,6 +20,7 @@ from trainprobe.job import Job
 from trainprobe.jobs.flags import parse_flags
 from trainprobe.questions.assess import about
 from trainprobe.questions.earlier import read_earlier
+from trainprobe.questions.placeholder import has_placeholder
 from trainprobe.questions.setup import Settings, TargetLike, Where, make_target
 from trainprobe.trials.runner import Runner
 from trainprobe.units import parse_duration, parse_fraction
@@ -203,7 +204,7 @@ def _cases(subject: Any) -> tuple[str, ...]:
 
 
 def _check_job_flags(target: Target, order: Order) -> None:
-    if any(mark in word for word in target.args for mark in ("{batch}", ":batch:")):
+    if has_placeholder(target):
         raise UsageError("bench resizes the batch itself. Give a number, and use --batch-sizes.")
     if target.kind != "job":
         return

@@ -12,7 +12,7 @@ from trainprobe.questions.advice import advise_all
 from trainprobe.questions.assess import Assessment, about
 from trainprobe.questions.placeholder import refuse_placeholder
 from trainprobe.questions.ranks import fewest_cards
-from trainprobe.questions.setup import Settings, TargetLike, Where, make_target
+from trainprobe.questions.setup import Settings, TargetLike, Where, check_epochs, make_target
 from trainprobe.questions.timing import assess_timed
 from trainprobe.questions.worlds import Counts
 from trainprobe.trials.runner import Runner
@@ -38,9 +38,8 @@ def fit(
     timeout: str | float = 600,
 ) -> FitResult:
     """Run the target on each simulated `gpu`, or on a real `device`, and say whether it fits."""
-    trials = Where(
-        gpu, device, memory, values, weights, timeout, nproc, nodes, ranks, network
-    ).trials(make_target(target, args, set))
+    where = Where(gpu, device, memory, values, weights, timeout, nproc, nodes, ranks, network)
+    trials = where.trials(make_target(target, args, set))
     with Runner() as runner:
         assessments = assess_all(runner, trials, epochs, cpus)
         if advice:
@@ -51,8 +50,7 @@ def fit(
 def assess_all(
     runner: Runner, trials: list[Trial], epochs: float | None, cpus: int | None = None
 ) -> list[Assessment]:
-    if epochs is not None and not epochs > 0:
-        raise UsageError("--epochs must be more than zero.")
+    check_epochs(epochs)
     refuse_placeholder(trials[0].target)
     return [assess_timed(runner, trial, epochs, cpus) for trial in trials]
 

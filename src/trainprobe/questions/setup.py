@@ -26,15 +26,20 @@ COMMON_GPUS = "t4,rtx4090,a100-80gb"
 _DEVICE = re.compile(r"cpu|mps|(cuda|xpu)(:\d+)?")
 
 
+def check_epochs(epochs: float | None) -> None:
+    if epochs is not None and not 0 < epochs < math.inf:
+        raise UsageError("--epochs must be more than zero, as in --epochs 10.")
+
+
 def make_target(target: TargetLike, args: Sequence[object] = (), settings: Settings = ()) -> Target:
     """A target from a command line, its words, or a live Job. `args` are appended."""
-    extra = [str(word) for word in (shlex.split(args) if isinstance(args, str) else args)]
+    extra = [str(word) for word in (_words(args) if isinstance(args, str) else args)]
     if isinstance(target, Job):
         return Target("job", "Job", tuple(extra), payload=_pickled(target))
     if isinstance(target, os.PathLike) or (isinstance(target, str) and os.path.isfile(target)):
         words = [os.fspath(target)]
     elif isinstance(target, str):
-        words = shlex.split(target, posix=os.name != "nt")
+        words = _words(target, posix=os.name != "nt")
     elif isinstance(target, Sequence):
         words = [str(word) for word in target]
     else:
@@ -100,6 +105,15 @@ class Where:
         if not 0 < seconds < math.inf:
             raise UsageError("--timeout must be more than zero, as in --timeout 10m.")
         return seconds
+
+
+def _words(line: str, posix: bool = True) -> list[str]:
+    try:
+        return shlex.split(line, posix=posix)
+    except ValueError as error:
+        raise UsageError(
+            f"{line!r} cannot be split into words ({error}). Pass a list of words instead."
+        ) from None
 
 
 def _pickled(job: Job) -> bytes:
