@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -166,3 +167,20 @@ def test_what_is_kept(tagged):
     assert (folder / "model.onnx").stat().st_size == result.exports[0].file_bytes
     with pytest.raises(UsageError, match="--force"):
         Keep(folder)
+
+
+def test_the_kept_resume_state_has_the_form_of_its_frozen_sample(tagged):
+    import torch
+
+    sample = torch.load(Path(__file__).with_name("sample_resume_v1.pt"), weights_only=True)
+    fresh = torch.load(tagged[1] / "resume.pt", weights_only=True)
+    assert set(sample) == {"version", "updates", "optimizers", "schedulers", "scalers", "random"}
+    assert {key: type(fresh[key]) for key in fresh} == {key: type(sample[key]) for key in sample}
+    assert fresh["version"] == sample["version"] == 1
+    assert fresh["random"].keys() == sample["random"].keys()
+
+    optimizer = torch.optim.AdamW(torch.nn.Linear(2, 1).parameters())
+    optimizer.load_state_dict(sample["optimizers"][0])
+    assert [int(state["step"]) for state in optimizer.state.values()] == [sample["updates"]] * 2
+    assert sample["schedulers"][0]["step_size"] == 10
+    assert sample["scalers"][0]["scale"] > 1
