@@ -48,18 +48,40 @@ def test_an_endless_loop_around_one_that_ends_is_stopped(program, body):
     assert fit.verdict == "fits" and "Stopped at" in fit.covers
 
 
-def test_a_branch_that_waits_for_the_programs_own_counter_is_named(program, line):
-    fit = program("""
-        done = 0
-        for x in DataLoader(Samples(10**5)):
-            step(x.cuda())
-            done += 1
-            if done % 2 == 0: batch(8)
-            if done % 700 == 0: print(done)
-            if done % 900 == 0: batch(1 << 30)
-    """)
+COUNTED = """
+    done = 0
+    for x in DataLoader(Samples(10**5)):
+        step(x.cuda())
+        done += 1
+        if done % 2 == 0: batch(8)
+        if done % 700 == 0: print(done)
+        if done % 900 == 0: {work}
+        if done >= 5000: raise SystemExit(torch.save(done, "last.pt"))
+"""
+
+
+@pytest.mark.parametrize(("work", "expected"), [("batch(1 << 30)", "oom"), ("batch(8)", "fits")])
+def test_a_branch_that_waits_for_the_programs_own_counter_is_run(program, work, expected):
+    fit = program(COUNTED.format(work=work))
+    assert fit.verdict == expected and not [text for text in fit.warnings if "branch" in text]
+
+
+def test_a_branch_that_cannot_run_early_is_named(program, line):
+    fit = program(COUNTED.format(work="batch([8][900 - done])"))
     (warning,) = [text for text in fit.warnings if "branch" in text]
-    assert f"at {line('% 900')}:" in warning
+    assert fit.verdict == "fits" and f"at {line('% 900')}" in warning
+
+
+def test_a_metric_over_the_whole_validation_set_gets_all_of_it(program):
+    fit = program("""
+        for x in DataLoader(Samples(10**6)):
+            step(x.cuda())
+        with torch.no_grad():
+            scores = [model(x.cuda()).cpu() for x in DataLoader(Samples(2000), 8)]
+        torch.cat(scores)[:, 0, 0] == torch.zeros(2000)
+        step(batch(1 << 20))
+    """)
+    assert fit.verdict == "oom"
 
 
 def test_growth_in_episodes_of_unknown_length_is_not_taken_for_a_fit(program):

@@ -36,10 +36,15 @@ def not_reached(record: Record, activity: Activity) -> list[str]:
     return missing + ["second epoch"] * (has_epochs and not second_epoch(activity))
 
 
+def untaken_branches(record: Record, activity: Activity) -> list[str]:
+    if record.ending == "finished" and not activity.shortened:
+        return []
+    return [place for place, taken in activity.branches.items() if not taken]
+
+
 def untaken(record: Record, activity: Activity) -> list[str]:
     """A warning about branches that a full run may take, such as a periodic evaluation."""
-    places = [place for place, taken in activity.branches.items() if not taken]
-    if not places or (record.ending == "finished" and not activity.shortened):
+    if not (places := untaken_branches(record, activity)):
         return []
     return [
         f"The verdict leaves out the code under `if` at {', '.join(places)}: the shortened run "

@@ -83,7 +83,10 @@ def _obstacle(record: Record) -> str:
         return "The program ended before it ran its model on the device."
     cut_short = activity.shortened or record.ending == "stopped"
     if cut_short and activity.optimizers and not activity.updates:
-        return "The program built an optimizer but never stepped it while it was watched."
+        return (
+            "The program built an optimizer but never stepped it while it was watched. If it "
+            "waits for a warm-up or a full buffer, shorten that with an argument or --set."
+        )
     return ""
 
 

@@ -42,6 +42,8 @@ class Trial:
     capped: bool = True  # False lifts the simulated capacity, to learn how much is needed
     values: Literal["fast", "real"] = "fast"
     shorten: bool = True  # cut loaders and loops that repeat, so that what follows is reached
+    patient: bool = False  # but let an evaluation loader finish, if that takes only seconds
+    forced: tuple[str, ...] = ()  # the lines of branches to take once, whatever their tests say
     weights: bool = True  # False is --no-weights
     explain_oom: bool = True  # follow a simulated OOM with a run that is not capped
     changes: tuple[str, ...] = ()  # made from outside the program, as worker/changes.py names them

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trainprobe.analysis.coverage import untaken_branches
+from trainprobe.analysis.peak import find_peak
 from trainprobe.analysis.stopwatch import add_measured_step
 from trainprobe.analysis.verdict import is_oom, judge
 from trainprobe.data.record import Record
 from trainprobe.data.results import Fit
 from trainprobe.data.trial import Target, Trial
+from trainprobe.data.wording import listed
 from trainprobe.questions import ranks
 from trainprobe.trials.runner import Runner
 from trainprobe.trials.targets import command_line
@@ -22,6 +25,7 @@ _ABOUT_LENGTH = re.compile(
     r"IndexError|KeyError|AssertionError|FileNotFoundError",
     re.IGNORECASE,
 )
+_WHOLE = ("finished", "stopped")
 
 
 @dataclass
@@ -69,11 +73,17 @@ def _assess_one(runner: Runner, trial: Trial, epochs: float | None) -> Assessmen
     warning = ""
     if _may_be_our_fault(trial, record):
         trial, record, warning = _run_unshortened(runner, trial, record)
+    trial, record = _try_branches(runner, trial, record)
     uncapped = None
     if trial.gpu is not None and trial.explain_oom and is_oom(trial, record):
         uncapped = runner.run(replace(trial, capped=False))
     fit = judge(trial, record, uncapped, epochs)
     fit.warnings += [warning] if warning else []
+    if trial.forced:
+        fit.assumptions.append(
+            f"The code under `if` at {listed(trial.forced)} waits for a counter, so it was made to "
+            "run early. The figures assume that the real run gets to it."
+        )
     return Assessment(trial, fit, uncapped if uncapped and fit.needed_bytes else record)
 
 
@@ -94,13 +104,36 @@ def about(target: Target, records: Sequence[Record]) -> dict[str, Any]:
     }
 
 
+def _try_branches(runner: Runner, trial: Trial, record: Record) -> tuple[Trial, Record]:
+    """Run again, taking the branches that waited for a counter. Keep the run that needs more."""
+    if record.ending not in _WHOLE or is_oom(trial, record):
+        return trial, record
+    if not (places := untaken_branches(record, record.findings)):
+        return trial, record
+    forced = replace(trial, forced=tuple(places))
+    other = runner.run(forced)
+    if is_oom(forced, other):
+        return forced, other
+    if other.ending not in _WHOLE:  # it could not run out of turn, and stays a warning
+        return trial, record
+    if find_peak(other.findings).device > 1.01 * find_peak(record.findings).device:
+        return forced, other
+    record.findings.branches |= {p: True for p in places if other.findings.branches.get(p)}
+    return trial, record
+
+
 def _may_be_our_fault(trial: Trial, record: Record) -> bool:
     failed = record.ending in ("raised", "exited") and not is_oom(trial, record)
     return failed and record.findings is not None and record.findings.shortened
 
 
 def _run_unshortened(runner: Runner, trial: Trial, failed: Record) -> tuple[Trial, Record, str]:
-    """Try again with nothing skipped, for as long as that is quick."""
+    """Try again with whole evaluations, and then with nothing skipped while that is quick."""
+    loops = failed.findings.loops
+    if any(loop.kind == "loader" and loop.cut and not loop.trains for loop in loops):
+        patient = replace(trial, patient=True)
+        if not _may_be_our_fault(patient, record := runner.run(patient)):
+            return patient, record, ""
     whole = replace(trial, shorten=False)
     record = runner.run(whole)
     if record.ending != "stopped":

@@ -36,7 +36,8 @@ def branch(test: Any) -> Any:
     watcher = current.watcher()
     if watcher is None or watcher.is_inside_step() or not watcher.activity.updates:
         return test
-    taken, site = bool(test), str(watcher.places.site())
+    site = str(watcher.places.site())
+    taken = bool(test) or watcher.pacer.forces(site)
     watcher.activity.branches[site] = taken or watcher.activity.branches.get(site, False)
     return taken
 

@@ -69,6 +69,9 @@ class Pacer:
         self.shorten = shorten
         # Real ranks hang unless all cut at one iteration, so they go by counts, not by readings.
         self.lockstep = False
+        self.patient = False
+        self.forced: set[str] = set()
+        self._forced_at = 1  # the update count; optimizer state must exist first
         self.timing = Timing(0)
         self.calls = 0
         self.open: list[Pass] = []
@@ -132,12 +135,21 @@ class Pacer:
             return False
         if loop.kind == "for" and any(p.pending and p.loop.laps for p in self.open):
             return False
-        allowance = _SHORT[loop.kind] if loop.trains or loop.kind == "loader" else _ROLLOUT
+        is_rollout = not loop.trains and (loop.kind == "for" or self.patient)
+        allowance = _ROLLOUT if is_rollout else _SHORT[loop.kind]
         if loop.length is not None and not current.cut_inside:
             current.runs_out = self._within(current, allowance, loop.length - len(loop.laps))
         if current.runs_out or len(loop.laps) == loop.length:
             return False
         loop.cut = self._activity.shortened = True
+        return True
+
+    def forces(self, site: str) -> bool:
+        """Whether to take a branch now. One in each update, in case an early one ends the loop."""
+        if site not in self.forced or self._activity.updates <= self._forced_at:
+            return False
+        self.forced.remove(site)
+        self._forced_at = self._activity.updates
         return True
 
     def went_round(self, current: Pass) -> None:

@@ -46,6 +46,7 @@ def start_watching(trial: Trial, channel: Channel) -> Watcher:
         channel.finish(conclude(trial, watcher, Record("stopped", reason), None))
 
     watcher.pacer.stop = stop
+    watcher.pacer.patient, watcher.pacer.forced = trial.patient, set(trial.forced)
     watcher.places.stacks = trial.stacks
     current.set_watcher(watcher)
     hooks.install(watcher)
