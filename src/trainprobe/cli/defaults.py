@@ -1,5 +1,6 @@
 """Defaults for options, from [tool.trainprobe] in the nearest pyproject.toml."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,7 @@ def _mentions(error: UsageError, key: str, value: Any) -> bool:
 def _project_file(folder: Path) -> Path | None:
     """The project's own file, if it mentions trainprobe. Another tool's mistakes are not ours."""
     for candidate in (each / "pyproject.toml" for each in (folder, *folder.parents)):
-        if candidate.is_file():
+        if os.path.isfile(candidate) and os.access(candidate, os.R_OK):
             text = candidate.read_bytes().replace(b"\0", b"").lower()
             return candidate if b"trainprobe" in text else None
     return None
