@@ -93,12 +93,14 @@ class Shortened:
 
     def _after_lap(self) -> None:
         this = self._pass
+        if len(this.loop.laps) == 1:  # only now is it known whether this pass trains
+            this.pending = self._pacer.shorten and not self._was_scanned()
         if self._pacer.shorten and (this.parent or not this.runs_out or self._is_early()):
             self._pacer.went_round(this)
         if self._queue is None and self._pacer.should_cut(this):
             with self._watcher.device.clock.paused():
                 self._queue = [] if self._pacer.timing.step_seconds else self._scan()
-            if self._pacer.lockstep and not self._earlier:  # each rank must run as many
+            if self._pacer.lockstep and not self._was_scanned():  # each rank must run as many
                 self._queue = [*self._queue, *[self._spare] * _EXTRAS][:_EXTRAS]
         if this.runs_out and not self._is_early():
             this.pending = False
@@ -110,6 +112,12 @@ class Shortened:
             began = time.perf_counter()
             loop.feed = self._ahead.time_workers(first, loop.workers, seconds)
             self._pass.began += time.perf_counter() - began
+
+    def _was_scanned(self) -> bool:
+        """Whether its largest batches have run already. Evaluating them does not train on them."""
+        loop = self._pass.loop
+        alike = (earlier for earlier in self._earlier if earlier.batch_size == loop.batch_size)
+        return any(earlier.trains or not loop.trains for earlier in alike)
 
     def _is_early(self) -> bool:
         loops, source = self._watcher.activity.loops, self._pass.loop.source
@@ -146,19 +154,20 @@ class Shortened:
 
     def _scan(self) -> list[Any]:
         """Read on without running the model, and return the batches that beat all those run."""
-        if self._earlier or (self._fixed and not self._extremes.varies):
+        if self._was_scanned() or (self._fixed and not self._extremes.varies):
             return []
         self._watcher.say("looking for the largest batch")
         began = time.perf_counter()
-        while time.perf_counter() - began < (
-            _SCAN_SECONDS if self._extremes.varies else _GLANCE_SECONDS
-        ):
+        while time.perf_counter() - began < self._patience():
             try:
                 self._note(next(self._ahead), keep=True)
             except StopIteration:
                 break
         self._pass.began += time.perf_counter() - began
         return self._extremes.unseen()
+
+    def _patience(self) -> float:
+        return _SCAN_SECONDS if self._extremes.varies else _GLANCE_SECONDS
 
 
 def _length(sized: Any) -> int | None:
