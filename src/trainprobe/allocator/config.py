@@ -60,9 +60,8 @@ class AllocatorConfig:
     def parse(cls, text: str) -> "AllocatorConfig":
         """Read "key:value,key:value". Raises ValueError where torch would."""
         options = _split(text)
-        segment = _mebibytes(
-            "large_segment_size_mb", options.pop("large_segment_size_mb", "20"), 11
-        )
+        key = "large_segment_size_mb"  # first, because it bounds the others
+        segment = _mebibytes(key, options.pop(key, "20"), 11)
         fields: dict[str, Any] = {"large_segment_size": segment, "max_non_split_rounding": segment}
         unmodelled = []
         for key, value in options.items():

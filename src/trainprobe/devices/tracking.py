@@ -43,10 +43,8 @@ class TensorTracker(TorchDispatchMode):
 
     def note(self, tensor: torch.Tensor) -> None:
         tensor = local_part(tensor)
-        plain = (
-            type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-        )
-        if not plain or tensor.device.type != self._kind:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        if not is_plain or tensor.layout != torch.strided or tensor.device.type != self._kind:
             return
         storage = tensor.untyped_storage()
         if id(storage) not in self._sizes:

@@ -14,11 +14,8 @@ _LISTED = 20
 
 def check_settings(names: Iterable[str], trees: Iterable[ast.Module], program: str) -> None:
     """Raise UsageError unless the program assigns every one of the names at its top level."""
-    known = list(
-        dict.fromkeys(
-            name for tree in trees for _, node in _assignments(tree.body) for name in _names(node)
-        )
-    )
+    nodes = [node for tree in trees for _, node in _assignments(tree.body)]
+    known = list(dict.fromkeys(name for node in nodes for name in _names(node)))
     for name in names:
         if name in known:
             continue

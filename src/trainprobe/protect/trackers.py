@@ -90,7 +90,7 @@ def _keep_mlflow_local(mlflow: ModuleType, store: Path) -> None:
         "tracking._tracking_service.utils": ("get_tracking_uri", "_resolve_tracking_uri"),
         "tracking._model_registry.utils": ("get_registry_uri", "_resolve_registry_uri"),
     }
-    names = [f"{module}.{name}" for module, names in resolvers.items() for name in names]
+    names = [f"{module}.{name}" for module, own in resolvers.items() for name in own]
     _replace(dict.fromkeys(names, lambda _: lambda *args, **options: local), mlflow)
 
 

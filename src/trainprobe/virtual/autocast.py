@@ -106,9 +106,8 @@ def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
     if not (is_weight and cacheable and not tensor._is_view()):
         return tensor.to(dtype)
     if id(tensor) not in _casts:
-        with (
-            torch.enable_grad()
-        ):  # a cast made under no_grad must still serve a later training pass
+        # A cast made under no_grad must still serve a later training pass.
+        with torch.enable_grad():
             _casts[id(tensor)] = (tensor, tensor.to(dtype))
     return _casts[id(tensor)][1]
 

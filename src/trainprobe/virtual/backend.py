@@ -103,8 +103,3 @@ def find(name: str) -> Op | None:
 def on_cpu_kernel(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Run a kernel that only touches metadata, such as a view's, whatever the device."""
     return op._handle.redispatch_boxed(_CPU_KEYS, *args, **kwargs)
-
-
-def as_torch_does(op: Op, *args: Any, **kwargs: Any) -> Any:
-    """Run the composite kernel that `replace_composite` replaced."""
-    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

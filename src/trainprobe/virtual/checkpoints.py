@@ -46,9 +46,11 @@ class _SparseArchive:
 
 def _save_with_holes() -> None:
     save = torch.serialization._save
-    torch.serialization._save = lambda what, archive, *rest: save(
-        what, _SparseArchive(archive), *rest
-    )
+
+    def saving(what: Any, archive: Any, *rest: Any) -> Any:
+        return save(what, _SparseArchive(archive), *rest)
+
+    torch.serialization._save = saving
 
 
 def _map_large_files() -> None:

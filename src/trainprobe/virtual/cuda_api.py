@@ -11,6 +11,7 @@ import torch
 from trainprobe.allocator.config import AllocatorConfig
 from trainprobe.virtual import generators, streams
 from trainprobe.virtual.card import card
+from trainprobe.virtual.reductions import threads_per_multiprocessor
 
 # What a CPU build claims to be: the versions that torch's default wheels ship with.
 _CUDA_VERSION = "13.0"
@@ -105,7 +106,7 @@ def _properties(device: Any = None) -> SimpleNamespace:
         memory_bus_width=_BUS_BITS,
         memory_clock_rate=round((gpu.memory_bytes_per_second or 0) * 4 / _BUS_BITS / 1000),
         warp_size=32,
-        max_threads_per_multi_processor=1024 if gpu.capability == (7, 5) else 2048,
+        max_threads_per_multi_processor=threads_per_multiprocessor(gpu),
         regs_per_multiprocessor=65536,
         is_integrated=0,
         is_multi_gpu_board=0,

@@ -33,12 +33,8 @@ def install() -> None:
         setattr(nn.init, name, _skipping(getattr(nn.init, name)))
     for name in _COPIES:
         setattr(torch.Tensor, name, _copying(name, getattr(torch.Tensor, name)))
-    for name, wrap in (
-        ("empty", _marking),
-        ("empty_like", _marking),
-        ("cat", _joining),
-        ("stack", _joining),
-    ):
+    wrappers = {"empty": _marking, "empty_like": _marking, "cat": _joining, "stack": _joining}
+    for name, wrap in wrappers.items():
         function = wrap(getattr(torch, name))
         torch.jit._builtins._register_builtin(function, f"aten::{name}")
         setattr(torch, name, function)
@@ -61,9 +57,8 @@ def like(form: torch.Tensor) -> torch.Tensor:
 def _is_plain_cpu(tensor: Any) -> bool:
     if type(tensor) not in _PLAIN or not tensor.is_cpu:
         return False
-    return torch._C._has_storage(tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(
-        tensor
-    )
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+    return torch._C._has_storage(tensor) and not is_wrapped(tensor)
 
 
 def _hollow_out(module: nn.Module, name: str, weight: Any) -> None:

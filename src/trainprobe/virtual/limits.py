@@ -15,6 +15,7 @@ _NATIVE_EXTENSIONS = (
     "cupy", "mamba_ssm", "causal_conv1d", "liger_kernel", "unsloth", "vllm", "pynvml",
 )  # fmt: skip
 _DRIVER = ("no NVIDIA driver", "CUDA driver version", "not compiled with CUDA", "No CUDA GPUs")
+_NO_KERNEL = re.compile(r"Could not run '(\S+)' with arguments from the '(\w*)PrivateUse1'")
 
 
 def obstacle(error: BaseException | None) -> str:
@@ -26,9 +27,7 @@ def obstacle(error: BaseException | None) -> str:
     text = str(error)
     if extension := _extension(error):
         return native.reason(extension)
-    if match := re.search(
-        r"Could not run '(\S+)' with arguments from the '(\w*)PrivateUse1'", text
-    ):
+    if match := _NO_KERNEL.search(text):
         return f"{match[1]} on {match[2].lower() or 'dense'} tensors is not modelled"
     if "privateuse" in text.lower() or any(sign in text for sign in _DRIVER):
         return f"a call needs the real CUDA driver ({text.splitlines()[0]})"
@@ -58,10 +57,11 @@ def card_warnings() -> list[str]:
             "fp16 with a GradScaler is much faster there."
         )
     if BUILD_ARCHITECTURES and not any(map(_serves_card, BUILD_ARCHITECTURES)):
+        major, minor = gpu.capability
         found.append(
             f"This build of torch ({torch.__version__}) has no kernels for the {gpu.title} "
-            "(capability {}.{}), so its first operator would fail there. ".format(*gpu.capability)
-            + "Install a build that supports the card."
+            f"(capability {major}.{minor}), so its first operator would fail there. "
+            "Install a build that supports the card."
         )
     return found
 

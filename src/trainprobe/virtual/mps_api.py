@@ -22,10 +22,9 @@ def install() -> None:
         "recommended_max_memory": lambda: card.ledger.total,
         "set_per_process_memory_fraction": lambda fraction: None,
         "Event": streams.Event,
-        **{
-            name: random[name] for name in ("manual_seed", "seed", "get_rng_state", "set_rng_state")
-        },
     }
+    for name in ("manual_seed", "seed", "get_rng_state", "set_rng_state"):
+        functions[name] = random[name]
     for name, function in functions.items():
         setattr(torch.mps, name, function)
     backend: Any = torch.backends.mps

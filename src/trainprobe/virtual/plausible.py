@@ -15,18 +15,18 @@ def storage(nbytes: int, dtype: torch.dtype, operator: str) -> Any:
     _made += 1
     count = -(-nbytes // dtype.itemsize)
     if not dtype.is_floating_point:
-        return torch.full(
-            (count,), dtype == torch.bool, dtype=dtype, device="cpu"
-        ).untyped_storage()
+        return _filled(count, dtype == torch.bool, dtype)
     if count == 1:  # falls like a loss, so that "keep the best" is taken and "diverged" is not
-        return torch.full(
-            (1,), 0.5 + 50 / (50 + _made), dtype=dtype, device="cpu"
-        ).untyped_storage()
+        return _filled(1, 0.5 + 50 / (50 + _made), dtype)
     # Convolutions predict offsets, which are small; linear layers predict scores, which compete.
     scale = 0.25 if "convolution" in operator else 1.0
     start = _made * 7919 % _BLOCK
     block = (_normal()[start : start + min(count, _BLOCK)] * scale).to(dtype)
     return block.repeat(-(-count // _BLOCK)).untyped_storage()
+
+
+def _filled(count: int, value: float, dtype: torch.dtype) -> Any:
+    return torch.full((count,), value, dtype=dtype, device="cpu").untyped_storage()
 
 
 @functools.cache

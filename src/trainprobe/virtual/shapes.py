@@ -48,9 +48,9 @@ def _convolution_format(a: dict[str, Any]) -> torch.memory_format:
     """cuDNN works channels-last if either the input or the weight is."""
     formats = {suggest_memory_format(a["input"]), suggest_memory_format(a["weight"])}
     formats.discard(torch.contiguous_format)
-    return (
-        formats.pop() if formats and a["input"].dtype != torch.double else torch.contiguous_format
-    )
+    if not formats or a["input"].dtype == torch.double:
+        return torch.contiguous_format
+    return formats.pop()
 
 
 def _convolution(a: dict[str, Any]) -> Any:

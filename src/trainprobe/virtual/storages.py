@@ -25,9 +25,7 @@ def install() -> None:
     _Storage.clone = lambda s: _clone(s) if _is_virtual(s) else clone(s)
     _Storage.cpu = lambda s: _download(s) if _is_virtual(s) else cpu(s)
     _Storage.nbytes = _Storage.size = _size
-    _Storage.resize_ = lambda s, size: (
-        _resize(s, size) if _is_virtual(s) else _Base.resize_(s, size)
-    )
+    _Storage.resize_ = _resize
     _Storage.is_pinned = lambda s, device=None: hasattr(s, "pinned")
     _Storage.pin_memory = lambda s, device=None: s
     torch.serialization.register_package(0, _tag, _restore)
@@ -83,6 +81,8 @@ def _upload(storage: Any) -> Any:
 
 def _resize(storage: Any, size: int) -> Any:
     """Free or regrow the memory, as FSDP does. Tensors keep their view of the old extent."""
+    if not _is_virtual(storage):
+        return _Base.resize_(storage, size)
     if size > _Base.nbytes(storage):
         raise card.refuse("a storage was resized beyond its first size")
     if size != storage.nbytes():

@@ -107,5 +107,4 @@ def use(stream: Stream | None) -> Stream:
 
 def replace_generic_classes() -> None:
     """torch.Stream and torch.Event serve whichever accelerator there is."""
-    for name, ours in (("Stream", Stream), ("Event", Event)):
-        setattr(torch, name, ours)
+    vars(torch).update(Stream=Stream, Event=Event)

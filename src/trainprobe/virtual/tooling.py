@@ -48,9 +48,8 @@ def _let_lazy_parameters_move() -> None:
             with torch._C.DisableTorchFunctionSubclass():
                 data = getattr(self.data, name)(*args, **kwargs)
                 # A module keeps its parameter and takes the data, but replaces its buffer.
-                return (
-                    data if isinstance(self, torch.nn.Parameter) else data.as_subclass(type(self))
-                )
+                is_parameter = isinstance(self, torch.nn.Parameter)
+                return data if is_parameter else data.as_subclass(type(self))
 
         return convert
 

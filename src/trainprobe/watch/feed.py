@@ -44,9 +44,9 @@ class ReadAhead:
         children = psutil.Process().children()
         work, began = _cpu_seconds(children), time.perf_counter()
         count, elapsed = 0, 0.0
-        while (not count or (elapsed < seconds and count + workers <= room)) and self._read(
-            workers
-        ):
+        while not count or (elapsed < seconds and count + workers <= room):
+            if not self._read(workers):
+                break
             count, elapsed = count + workers, time.perf_counter() - began
         if not count:
             return None

@@ -55,9 +55,8 @@ class Places:
         """The user's line that was running when the error was raised."""
         for frame in reversed(traceback.extract_tb(error.__traceback__)):
             if is_user_file(frame.filename):
-                return Site(
-                    frame.filename.removeprefix(self._folder), frame.lineno or 0, frame.name
-                )
+                file = frame.filename.removeprefix(self._folder)
+                return Site(file, frame.lineno or 0, frame.name)
         return None
 
     def name_of(self, module: nn.Module) -> str:

@@ -87,9 +87,9 @@ def _waits_for_counter(test: ast.expr) -> bool:
         rises = isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Gt | ast.GtE | ast.Eq)
         if isinstance(node, ast.Compare) and rises and _COUNTER.search(ast.unparse(node.left)):
             bound = node.comparators[0]
-            if not isinstance(bound, ast.Constant) or (
-                type(bound.value) is int and bound.value > 1
-            ):
+            if not isinstance(bound, ast.Constant):
+                return True
+            if type(bound.value) is int and bound.value > 1:
                 return True
     return False
 

@@ -208,10 +208,8 @@ class Watcher:
         if self.stock.is_on_device(loss) or self.phases.current in ("forward", "evaluation"):
             return False
         self._elsewhere.append(time.perf_counter())
-        if (
-            not self.activity.forwards
-            and self._elsewhere[-1] - self._elsewhere[0] > _ELSEWHERE_SECONDS
-        ):
+        seconds = self._elsewhere[-1] - self._elsewhere[0]
+        if not self.activity.forwards and seconds > _ELSEWHERE_SECONDS:
             self.pacer.stop("it was training somewhere else")
         return True
 

@@ -149,9 +149,8 @@ def _around_models(watcher: Watcher, around: Callable[[nn.Module, Callable[[], A
     call = nn.Module.__call__
 
     def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if watcher.is_inside_step() or not watcher.stock.is_on_device(
-            next(module.parameters(), None)
-        ):
+        weight = None if watcher.is_inside_step() else next(module.parameters(), None)
+        if not watcher.stock.is_on_device(weight):
             return call(module, *args, **kwargs)
         return around(module, lambda: call(module, *args, **kwargs))
 

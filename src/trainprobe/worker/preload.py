@@ -108,9 +108,8 @@ class _Scan:
             base = os.path.normpath(os.path.join(folder, *[".."] * (node.level - 1)))
             self._project(base, node.module or "", names)
         elif names:
-            self._absolute(
-                node.module or "", names, f"from {node.module} import {', '.join(names)}"
-            )
+            statement = f"from {node.module} import {', '.join(names)}"
+            self._absolute(node.module or "", names, statement)
         else:
             self._absolute(node.module or "", names, f"import {node.module}")
 
