@@ -179,3 +179,13 @@ def test_out_arguments_are_resized():
     torch.add(torch.ones(3, device="cuda"), 1, out=out)
     assert out.tolist() == [2, 2, 2]
     assert out.resize_(5)[:3].tolist() == [2, 2, 2]
+
+
+def test_a_changed_default_dtype_is_followed():
+    counts = torch.ones(2, dtype=torch.long, device="cuda")
+    assert (counts / 2).dtype == torch.float32
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert (counts / 2).dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -46,7 +46,10 @@ _SKIPPED = {
 }
 
 _HUB_COMMITS = ("create_commit", "upload_file", "upload_folder", "delete_file", "delete_folder")
-_HUB_CHANGES = ("create_", "upload_", "preupload_", "delete_", "update_", "move_", "super_squash_")
+_HUB_CHANGES = (
+    "create_", "upload_", "preupload_", "delete_", "update_", "move_", "super_squash_", "add_",
+    "merge_", "duplicate_", "permanently_delete_",
+)  # fmt: skip
 
 
 def switch_off(scratch: str) -> None:

@@ -43,7 +43,7 @@ def execute(op: Op, *args: Any, **kwargs: Any) -> Any:
             number = torch.tensor(args[position], device="cpu")
             args = (*args[:position], number, *args[position + 1 :])
     tensors: list[torch.Tensor] = []
-    key = signature((args, *kwargs.items()), tensors, known.floats_shape)
+    key = signature((args, torch.get_default_dtype(), *kwargs.items()), tensors, known.floats_shape)
     plan = known.plans.get(key)
     if plan is None:
         named = known.named(args, kwargs)
