@@ -11,6 +11,9 @@ from trainprobe.worker.processes import descendants
 
 _MIB = 2**20
 _SURVEY_SECONDS = 0.25
+_RELAXED_SURVEY_SECONDS = 3.0
+_LOOK_SECONDS = (0.02, 0.25)  # rarely while there is room: each look disturbs a timed CPU run
+_FILL_RATE = 32 << 30  # bytes in a second, more than any program can touch
 _BLAMELESS_GROWTH = 128 * _MIB  # a worker that has taken less is not why the machine is full
 
 # For cgroup versions 2 and 1: the limit, the usage, and the page cache that can be dropped.
@@ -78,11 +81,13 @@ class MemoryWatch:
         self._cgroups = limited_cgroups()
         self._first: int | None = None
         self._others = 0
+        self.interval = _LOOK_SECONDS[0]  # until the next look is due
         self._next_survey = time.monotonic() + _SURVEY_SECONDS
 
     def look(self, worker: psutil.Process) -> str | None:
         """Take a sample, and say why the trial must stop, if it must."""
-        short = [room for room in rooms(self._cgroups) if room.is_short]
+        found = rooms(self._cgroups)
+        short = [room for room in found if room.is_short]
         if short or time.monotonic() >= self._next_survey:
             self._survey(worker)
         try:
@@ -91,6 +96,9 @@ class MemoryWatch:
             return None
         self._first = used if self._first is None else self._first
         self.peak = max(self.peak, used)
+        left = min(room.available for room in found)
+        left = left if self._limit is None else min(left, self._limit - used)
+        self.interval = min(max(left / _FILL_RATE, _LOOK_SECONDS[0]), _LOOK_SECONDS[1])
         if short and used - self._first > _BLAMELESS_GROWTH:
             return (
                 f"The program was stopped at {_size(used)} of host memory, with only "
@@ -119,7 +127,8 @@ class MemoryWatch:
                     except psutil.AccessDenied:
                         self._others += process.memory_info().rss
         now = time.monotonic()
-        self._next_survey = now + max(_SURVEY_SECONDS, 10 * (now - start))
+        pause = _RELAXED_SURVEY_SECONDS if self._limit is None else _SURVEY_SECONDS
+        self._next_survey = now + max(pause, 10 * (now - start))
 
 
 def _size(count: int) -> str:

@@ -17,7 +17,6 @@ from trainprobe.worker.processes import kill_descendants, kill_group
 
 Listener = Callable[[str], None] | None
 
-_POLL_SECONDS = 0.02
 _IMPORT_SECONDS = 300.0  # the least time allowed for imports, which --timeout does not count
 _DYING_SECONDS = 15.0
 
@@ -63,7 +62,7 @@ class Watch:
         next_look = 0.0
         cleaning = False  # what the leftover processes say as they are ended is only noise
         while True:
-            match self._server.receive(_POLL_SECONDS):
+            match self._server.receive(self._memory.interval):
                 case str(text) if not cleaning:
                     self._output.add(text)
                     if self._echo is not None:
@@ -83,7 +82,7 @@ class Watch:
                 case None if self._server.status() is not None:
                     return self._abandon()
             if time.monotonic() >= next_look:
-                next_look = time.monotonic() + _POLL_SECONDS
+                next_look = time.monotonic() + self._memory.interval
                 if not self._look():
                     return self._abandon()
 

@@ -8,6 +8,7 @@ import ctypes
 import gc
 import os
 import pickle
+import select
 import shutil
 import signal
 import subprocess
@@ -15,7 +16,8 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
@@ -29,7 +31,8 @@ from trainprobe.worker.preload import preload
 from trainprobe.worker.processes import is_alive, kill_descendants, kill_group, python_command
 
 _PR_SET_CHILD_SUBREAPER = 36
-_POLL_SECONDS = 0.005
+_POLL_SECONDS = 0.02
+_WAKE_SECONDS = 0.25
 
 Poll = Callable[[], tuple[int, int] | None]  # the exit status and peak bytes, once it has ended
 
@@ -81,10 +84,11 @@ class _Server:
 
     def _run(self, path: str) -> tuple[int, int]:
         pid, poll = self._fork(path) if self._forking else self._spawn(path)
-        while (ended := poll()) is None:
-            if not is_alive(self._supervisor):
-                raise EOFError
-            time.sleep(_POLL_SECONDS)
+        with _waiter(pid) as wait:
+            while (ended := poll()) is None:
+                if not is_alive(self._supervisor):
+                    raise EOFError
+                wait()
         notify("cleaning")
         kill_descendants(psutil.Process())
         kill_group(pid)
@@ -130,6 +134,22 @@ class _Server:
             gc.freeze()  # or each child's collector would copy every page that it visits
             gc.enable()
         return None
+
+
+@contextmanager
+def _waiter(pid: int) -> Iterator[Callable[[], object]]:
+    """Sleeps until the process ends, or a while. Waking often would disturb a timed CPU run."""
+    try:
+        handle = os.pidfd_open(pid)
+    except (AttributeError, OSError):
+        handle = None
+    if handle is None:
+        yield lambda: time.sleep(_POLL_SECONDS)
+        return
+    try:
+        yield lambda: select.select([handle], [], [], _WAKE_SECONDS)
+    finally:
+        os.close(handle)
 
 
 def _reap(pid: int) -> tuple[int, int] | None:
