@@ -46,7 +46,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--quick", action="store_true", help="only show that it runs")
     args = parser.parse_args()
-    seconds, pairs, tries = (0.3, 3, 4) if args.quick else (1.0, 7, 20)
+    seconds, pairs, tries = (0.3, 3, 4) if args.quick else (0.5, 25, 20)
     steady_heap()  # as in the worker, or the two processes would differ by their page faults
     results = []
     with Runner() as runner:
@@ -57,6 +57,7 @@ def main():
                 theirs.append(timer_ms(case, args.device, seconds))
             a, b = statistics.median(ours), statistics.median(theirs)
             text = f"{case}: {a:.3f} ms, Timer {b:.3f} ms, {a / b - 1:+.1%} (target: within 5%)"
+            print(f"{case}: Timer itself gave {min(theirs):.3f} to {max(theirs):.3f} ms")
             results.append(report(text, abs(a / b - 1) <= 0.05))
         ties = sum(
             our_rows(runner, "conv64", "fp32,fp32", args.device, seconds)[1].standing == "tie"

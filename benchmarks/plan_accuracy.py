@@ -3,6 +3,7 @@
 Run it on a quiet machine: python benchmarks/plan_accuracy.py [BUDGET]
 """
 
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ import trainprobe
 JOB = HERE / "plan_job.py"
 CASES = ("--model cnn", "--model mlp", "--model cnn --workers 2")
 TARGET = 0.15
+ROUNDS = 3  # on shared cores, two identical runs can differ by more than the target
 
 
 def full_run(args: str, epochs: int) -> float:
@@ -25,15 +27,19 @@ def full_run(args: str, epochs: int) -> float:
         return time.perf_counter() - began
 
 
-def main(budget: str = "30s") -> None:
+def error_of_one_plan(args: str, budget: str) -> float:
+    (plan,) = trainprobe.plan(JOB, args, device="cpu", budget=budget).results
+    if not plan.fits_budget:
+        sys.exit(plan.reason)
+    return plan.total_seconds / full_run(args, plan.epochs) - 1
+
+
+def main(budget: str = "20s") -> None:
     for args in CASES:
-        (plan,) = trainprobe.plan(JOB, args, device="cpu", budget=budget).results
-        if not plan.fits_budget:
-            sys.exit(plan.reason)
-        real = full_run(args, plan.epochs)
-        error = plan.total_seconds / real - 1
-        figure = f"{plan.total_seconds:.1f} s planned, {real:.1f} s run: {error:+.1%}"
-        report(f"{args}, {plan.epochs} epochs", figure, f"{TARGET:.0%}", abs(error) <= TARGET)
+        errors = [error_of_one_plan(args, budget) for _ in range(ROUNDS)]
+        median = statistics.median(errors)
+        figure = f"{median:+.1%} ({', '.join(f'{error:+.0%}' for error in errors)})"
+        report(f"{args}, median and each", figure, f"{TARGET:.0%}", abs(median) <= TARGET)
 
 
 if __name__ == "__main__":
