@@ -72,6 +72,18 @@ def test_default_device_and_torchscript():
     assert shift(layer.bias).is_cuda
 
 
+@pytest.mark.filterwarnings("ignore:torch.set_default_tensor_type")
+@pytest.mark.parametrize("by_name", [True, False])
+def test_the_old_way_to_set_the_default_device(by_name):
+    torch.set_default_tensor_type("torch.cuda.FloatTensor" if by_name else torch.cuda.FloatTensor)
+    try:
+        made = [torch.zeros(2), torch.Tensor([1, 2]), nn.Linear(2, 2).bias]
+    finally:
+        torch.set_default_tensor_type(torch.FloatTensor)
+    assert all(tensor.is_cuda for tensor in made) and made[1].tolist() == [1, 2]
+    assert torch.zeros(2).is_cpu and torch.Tensor([1]).is_cpu
+
+
 def test_moving_to_where_it_is_copies_nothing():
     x = torch.ones(2, device="cuda")
     assert x.cuda() is x.to("cuda") is x.to(x.device) is torch.as_tensor(x, device="cuda") is x

@@ -15,6 +15,7 @@ from trainprobe.virtual.tensors import buffer_of, is_virtual, true_device
 
 _Base: Any = torch._C.TensorBase
 _Tensor: Any = torch.Tensor
+_native_set_default_type = torch.set_default_tensor_type
 _FACTORIES = (
     "empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "randint", "randperm",
     "arange", "linspace", "eye", "tensor", "as_tensor", "asarray", "empty_like", "zeros_like",
@@ -44,6 +45,7 @@ def install() -> None:
     _patch_printing()
     if card.kind == "cuda":
         _Tensor.cuda = _cuda
+        torch.set_default_tensor_type = _set_default_tensor_type
         for name, dtype in _LEGACY_TYPES.items():
             setattr(torch.cuda, f"{name}Tensor", _legacy_type(name, dtype))
 
@@ -82,10 +84,31 @@ def _cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, 
 def _type(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     if dtype is None:
         return _Base.type(tensor).replace(NAME, card.kind)
-    name = dtype if isinstance(dtype, str) else getattr(dtype, "legacy_name", "")
-    if name.startswith("torch.cuda."):
-        return tensor.to(card.device, _LEGACY_TYPES[name[len("torch.cuda.") : -len("Tensor")]])
+    if on_cuda := _cuda_dtype(dtype):
+        return tensor.to(card.device, on_cuda)
     return _Base.type(tensor, dtype, *args, **kwargs)
+
+
+def _cuda_dtype(kind: Any) -> torch.dtype | None:
+    """The dtype of torch.cuda.FloatTensor or one of its kin, given as a class or by name."""
+    name = kind if isinstance(kind, str) else getattr(kind, "legacy_name", "")
+    return _LEGACY_TYPES.get(name.removeprefix("torch.cuda.").removesuffix("Tensor"))
+
+
+def _set_default_tensor_type(t: Any) -> None:
+    """The old way to make the GPU the default, which also moves what torch.Tensor() makes."""
+    dtype = _cuda_dtype(t)
+    torch.set_default_device(card.device if dtype else None)
+    if dtype is None:
+        _native_set_default_type(t)
+    else:
+        torch.set_default_dtype(dtype)
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        made = _Base.__new__(cls, *args, **kwargs)
+        return made.to(DEVICE) if dtype and cls is torch.Tensor else made
+
+    _Tensor.__new__ = staticmethod(new)
 
 
 def _pin(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
