@@ -3,6 +3,9 @@
 import codecs
 import copy
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -119,3 +122,12 @@ def test_the_command(tmp_path):
     assert (tmp_path / "page.html").read_text().startswith("<!DOCTYPE html>")
     refused = run("report", "page.html", "--html", "page.html", cwd=tmp_path)
     assert refused.status == 2 and "both name page.html" in refused.text
+
+
+def test_a_reader_that_leaves_early_costs_neither_the_file_nor_the_status(tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    words = ["report", SAMPLES / "fit-v1.json", "--html", tmp_path / "page.html"]
+    done = subprocess.run([sys.executable, "-m", "trainprobe", *words], stdout=writing)
+    os.close(writing)
+    assert done.returncode == 0 and (tmp_path / "page.html").exists()

@@ -57,7 +57,11 @@ class Delivery:
             yield runner
 
     def show(self, blocks: Iterable[Block]) -> None:
-        terminal.show(blocks, self._console, continued=self._shown)
+        try:
+            terminal.show(blocks, self._console, continued=self._shown)
+        except (BrokenPipeError, SystemExit):  # newer releases of rich turn the one into the other
+            # `head` has had enough, but the files and the exit status are still owed.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._console.file.fileno())
         self._shown = True
 
     def save(self, result: Result) -> None:
