@@ -144,3 +144,7 @@ def _from_words(text: str) -> Fraction | None:
         total += Fraction(match[1]) * unit
         position, previous = match.end(), unit
     return total if position == len(text) > 0 else None
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -6,15 +6,12 @@ from collections.abc import Callable
 from trainprobe.allocator.blocks import FREE, UNMAPPED, Block, Pool
 from trainprobe.allocator.config import MIB, AllocatorConfig
 from trainprobe.allocator.counters import Counter
+from trainprobe.units import round_up
 
 _BASE_ADDRESS = 0x7F00_0000_0000
 _SMALL_SEGMENT = 2 * MIB
 _OWN_SEGMENT_FROM = 10 * MIB  # a request this large gets a segment of its own size
 _UNLIMITED_RANGE = 1 << 42  # addresses for an expandable segment on a card without a capacity
-
-
-def _round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
 
 
 class SegmentCache:
@@ -42,7 +39,7 @@ class SegmentCache:
         Among equal free blocks torch takes the lowest, so the order matters. On Linux addresses
         mostly fall, and only that order gives the reserved peaks measured with torch 2.14.
         """
-        self._next_address -= _round_up(size, _SMALL_SEGMENT)
+        self._next_address -= round_up(size, _SMALL_SEGMENT)
         return self._next_address
 
     def largest_free_block(self) -> int:
@@ -57,7 +54,7 @@ class SegmentCache:
             return _SMALL_SEGMENT
         if size < _OWN_SEGMENT_FROM:
             return self.config.large_segment_size
-        return _round_up(size, _SMALL_SEGMENT)
+        return round_up(size, _SMALL_SEGMENT)
 
     def _cap(self) -> int | None:
         fraction = self.config.per_process_memory_fraction
@@ -145,7 +142,7 @@ class SegmentCache:
         while block.state == UNMAPPED or block.size < size:
             gap, have = (block, 0) if block.state == UNMAPPED else (block.next, block.size)
             assert gap is not None
-            pages = min(_round_up(size - have, self._page_sizes[pool]), gap.size)
+            pages = min(round_up(size - have, self._page_sizes[pool]), gap.size)
             if not self._has_room(pages, self.capacity):
                 return None
             if pages < gap.size:
@@ -171,9 +168,9 @@ class SegmentCache:
         page = _SMALL_SEGMENT if pool.small else self.config.large_segment_size
         page = self._page_sizes.setdefault(pool, page)
         span = _UNLIMITED_RANGE if self.capacity is None else self.capacity * 9 // 8
-        span = _round_up(max(span, size), page)
+        span = round_up(max(span, size), page)
         # Pages are counted from address zero, so the range starts on a page boundary.
-        block = Block(_round_up(self.place(span + page), page), span, pool, True, UNMAPPED)
+        block = Block(round_up(self.place(span + page), page), span, pool, True, UNMAPPED)
         pool.segments[block.address] = block
         return block
 
@@ -181,7 +178,7 @@ class SegmentCache:
         """Give back the whole pages inside a free block of an expandable segment."""
         pool = block.pool
         page = self._page_sizes[pool]
-        start = _round_up(block.address, page)
+        start = round_up(block.address, page)
         end = (block.address + block.size) // page * page
         if start >= end:
             return

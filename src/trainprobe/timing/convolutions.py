@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from trainprobe.data.activity import Operator, TensorSpec
 from trainprobe.data.gpu import Gpu
-from trainprobe.timing.kernels import Kernel, Setting, count, is_channels_last, round_up, size
+from trainprobe.timing.kernels import Kernel, Setting, count, is_channels_last, size
 from trainprobe.timing.products import tiled
 from trainprobe.timing.streaming import copy_of
+from trainprobe.units import round_up
 
 _FUSED_WINOGRAD_PENALTY = 1.5  # its transforms run on the same units as its products
 

@@ -78,10 +78,6 @@ def is_channels_last(tensor: TensorSpec) -> bool:
     return rank > 3 and math.prod(tensor.shape[2:]) > 1 and innermost(tensor) == 1 - rank
 
 
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
 def _dimensions(tensor: TensorSpec) -> Iterator[tuple[int, int]]:
     return zip(tensor.shape, tensor.stride, strict=True)
 

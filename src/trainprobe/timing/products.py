@@ -4,8 +4,9 @@ import functools
 import math
 
 from trainprobe.data.activity import Operator, TensorSpec
-from trainprobe.timing.kernels import Kernel, Setting, count, inputs, round_up, size
+from trainprobe.timing.kernels import Kernel, Setting, count, inputs, size
 from trainprobe.timing.streaming import copy_of
+from trainprobe.units import round_up
 
 # Tiles of the output that the libraries choose from, each with its cost per element.
 _TENSOR_TILES = ((128, 128, 1.0), (128, 64, 1.1), (64, 64, 1.3), (128, 32, 1.4), (32, 32, 2.0))

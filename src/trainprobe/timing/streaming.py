@@ -11,9 +11,9 @@ from trainprobe.timing.kernels import (
     inputs,
     is_channels_last,
     is_dense,
-    round_up,
     size,
 )
+from trainprobe.units import round_up
 
 _TENSORS_IN_A_LAUNCH = 48  # of a foreach kernel
 _WRITE_ONLY = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_"}

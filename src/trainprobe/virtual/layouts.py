@@ -34,7 +34,3 @@ def is_channels_last(tensor: TensorSpec) -> bool:
             return False
         least = tensor.stride[axis] * tensor.shape[axis]
     return True
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple

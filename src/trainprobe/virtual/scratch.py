@@ -9,8 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trainprobe.data.activity import Operator, TensorSpec
+from trainprobe.units import round_up
 from trainprobe.virtual import kinds, reductions, workspace
-from trainprobe.virtual.layouts import is_channels_last, is_dense, is_dense_in, nbytes, round_up
+from trainprobe.virtual.layouts import is_channels_last, is_dense, is_dense_in, nbytes
 
 _INDEX = 8  # bytes
 _SORTED_IN_PLACE = 4096  # rows up to this length

@@ -13,8 +13,8 @@ import torch
 
 from trainprobe.data.activity import Operator
 from trainprobe.hardware.measurements import workspace_share
+from trainprobe.units import round_up
 from trainprobe.virtual.card import card
-from trainprobe.virtual.layouts import round_up
 
 _SMALLEST = 1 << 20  # the step after this is a kernel that needs none
 _IMAGE_CHANNELS = 4  # up to here, a direct kernel beats tensor cores
