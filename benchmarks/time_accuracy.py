@@ -20,7 +20,7 @@ import numpy as np
 from time_fit import Case, Problem, model_cases, operator_cases
 from time_rows import MEASUREMENTS, read_table
 
-from trainprobe.timing.predict import Prediction, Timeline
+from trainprobe.gpu.timing.predict import Prediction, Timeline
 
 FOLDS = 5
 SCHEMES = ("family", "card", "both")

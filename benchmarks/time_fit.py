@@ -18,11 +18,11 @@ from time_rows import SEED, Trace, chosen_rows, family, load_trace, read_table, 
 
 from trainprobe.data.activity import Operator, TensorSpec
 from trainprobe.data.gpu import Gpu
-from trainprobe.hardware.catalogue import find_gpu
-from trainprobe.timing import rates
-from trainprobe.timing.costs import host_work
-from trainprobe.timing.kernels import Setting
-from trainprobe.timing.work import kernels_of
+from trainprobe.gpu.catalogue.cards import find_gpu
+from trainprobe.gpu.timing import rates
+from trainprobe.gpu.timing.costs import host_work
+from trainprobe.gpu.timing.kernels import Setting
+from trainprobe.gpu.timing.work import kernels_of
 
 PRIORS = priors()
 NAMES = list(PRIORS)

@@ -3,7 +3,7 @@
 These are model-estimated. A constant that no measurement touches keeps its value from here.
 """
 
-from trainprobe.timing.rates import ARCHITECTURES
+from trainprobe.gpu.timing.rates import ARCHITECTURES
 
 # For each kind: times the peak for flops, instructions for each element, times the peak for bytes.
 _KINDS = {

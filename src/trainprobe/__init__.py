@@ -8,7 +8,7 @@ from trainprobe.job import Job
 from trainprobe.version import __version__
 
 if TYPE_CHECKING:
-    from trainprobe.hardware.catalogue import all_gpus as gpus
+    from trainprobe.gpu.catalogue.cards import all_gpus as gpus
     from trainprobe.questions.batch import batch
     from trainprobe.questions.bench import bench
     from trainprobe.questions.calibrate import calibrate
@@ -38,7 +38,7 @@ _LAZY = {
     "calibrate": "trainprobe.questions.calibrate:calibrate",
     "check": "trainprobe.questions.check:check",
     "fit": "trainprobe.questions.fit:fit",
-    "gpus": "trainprobe.hardware.catalogue:all_gpus",
+    "gpus": "trainprobe.gpu.catalogue.cards:all_gpus",
     "plan": "trainprobe.questions.plan:plan",
     "report": "trainprobe.questions.report:report",
 }

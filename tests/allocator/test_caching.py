@@ -2,8 +2,8 @@
 
 import pytest
 
-from trainprobe.allocator.caching import CachingAllocator, OutOfMemory
-from trainprobe.allocator.config import MIB, AllocatorConfig
+from trainprobe.gpu.allocator.caching import CachingAllocator, OutOfMemory
+from trainprobe.gpu.allocator.config import MIB, AllocatorConfig
 
 
 def allocator(capacity_mib: int | None = None, options: str = "") -> CachingAllocator:

@@ -1,6 +1,6 @@
 import pytest
 
-from trainprobe.allocator.config import MIB, AllocatorConfig, cublas_workspace_bytes
+from trainprobe.gpu.allocator.config import MIB, AllocatorConfig, cublas_workspace_bytes
 
 ACCEPTED = [
     ("", {}),

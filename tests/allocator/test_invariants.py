@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 
-from trainprobe.allocator.caching import Block, CachingAllocator, OutOfMemory
-from trainprobe.allocator.config import MIB, AllocatorConfig
+from trainprobe.gpu.allocator.caching import Block, CachingAllocator, OutOfMemory
+from trainprobe.gpu.allocator.config import MIB, AllocatorConfig
 
 CAPACITY = 301 * MIB
 EXPANDABLE = "expandable_segments:True"

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from trainprobe.allocator.blocks import ALLOCATED, Block
-from trainprobe.allocator.caching import CachingAllocator
-from trainprobe.allocator.config import MIB, AllocatorConfig
+from trainprobe.gpu.allocator.blocks import ALLOCATED, Block
+from trainprobe.gpu.allocator.caching import CachingAllocator
+from trainprobe.gpu.allocator.config import MIB, AllocatorConfig
 
 FOLDER = Path(__file__).resolve().parents[3] / "shared" / "measurements" / "traces"
 TRACES = sorted(FOLDER.glob("*.json.gz"))

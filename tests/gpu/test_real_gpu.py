@@ -3,7 +3,7 @@
 import pytest
 from command import EXAMPLES
 
-from trainprobe.hardware.local import local_accelerator
+from trainprobe.gpu.catalogue.local import local_accelerator
 from trainprobe.questions.assess import assess
 from trainprobe.questions.setup import Where, make_target
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from trainprobe import hardware
 from trainprobe.data.gpu import Gpu
 from trainprobe.errors import UsageError
-from trainprobe.hardware.catalogue import all_gpus, find_gpu, find_gpus
+from trainprobe.gpu import catalogue
+from trainprobe.gpu.catalogue.cards import all_gpus, find_gpu, find_gpus
 from trainprobe.units import format_size
 from trainprobe.userfiles import read_toml
 
@@ -44,7 +44,7 @@ def test_card_is_complete_and_consistent(gpu: Gpu) -> None:
 
 
 def test_figures_have_sources_and_estimates_are_marked() -> None:
-    for table in read_toml(Path(hardware.__file__).with_name("gpus.toml"))["gpu"]:
+    for table in read_toml(Path(catalogue.__file__).with_name("gpus.toml"))["gpu"]:
         assert all(table["sources"][key] for key in ("memory", "context", "rest"))
     assert "context_bytes" in find_gpu("p100").estimated
     assert "context_bytes" not in find_gpu("t4").estimated

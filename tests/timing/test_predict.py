@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from trainprobe.data.activity import Operator, TensorSpec
-from trainprobe.hardware.catalogue import all_gpus, find_gpu
-from trainprobe.timing.predict import predict
+from trainprobe.gpu.catalogue.cards import all_gpus, find_gpu
+from trainprobe.gpu.timing.predict import predict
 
 SIZES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 

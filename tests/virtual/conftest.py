@@ -6,11 +6,11 @@ import pytest
 
 from trainprobe.data.trial import Target, Trial
 from trainprobe.devices.select import prepare
-from trainprobe.hardware.catalogue import find_gpu
+from trainprobe.gpu.catalogue.cards import find_gpu
 
 
 def _use(name="t4", values="fast", memory=None):
-    from trainprobe.virtual.card import card
+    from trainprobe.gpu.device.card import card
 
     gc.collect()
     prepare(Trial(Target("script", ""), find_gpu(name), memory_bytes=memory, values=values))

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from trainprobe.virtual import limits
+from trainprobe.gpu.device import limits
 
 MIB = 1 << 20
 

@@ -7,8 +7,8 @@ import torch
 from torch._prims_common import suggest_memory_format
 from torch.nn import functional as F
 
-from trainprobe.virtual.layouts import is_channels_last
-from trainprobe.virtual.tensors import Layout
+from trainprobe.gpu.device.tensors import Layout
+from trainprobe.gpu.operators.layouts import is_channels_last
 
 MIB = 1 << 20
 LAST = torch.channels_last

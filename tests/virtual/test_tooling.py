@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from trainprobe.devices.simulated import Simulated
-from trainprobe.virtual.backend import Unsupported
+from trainprobe.gpu.device.backend import Unsupported
 
 EXTENSION = """
 #include <Python.h>

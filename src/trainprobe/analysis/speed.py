@@ -3,9 +3,9 @@
 from trainprobe.data.activity import Activity
 from trainprobe.data.gpu import Gpu
 from trainprobe.data.results import Fit, TimeShare
-from trainprobe.timing.rates import has_rates
-from trainprobe.timing.step import step_time
-from trainprobe.timing.work import is_unmodelled
+from trainprobe.gpu.timing.rates import has_rates
+from trainprobe.gpu.timing.step import step_time
+from trainprobe.gpu.timing.work import is_unmodelled
 
 _LISTED_KINDS = 5
 

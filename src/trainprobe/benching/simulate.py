@@ -8,7 +8,7 @@ from trainprobe.benching.switches import Lane
 from trainprobe.benching.workload import Workload
 from trainprobe.data.activity import Activity
 from trainprobe.data.timings import Contest, Timing
-from trainprobe.timing.predict import predict
+from trainprobe.gpu.timing.predict import predict
 
 
 def simulate(session: Session, workload: Workload, contest: Contest) -> None:

@@ -1,4 +1,4 @@
-"""Runs for real the operators that timing/probes.py describes."""
+"""Runs for real the operators that gpu/timing/probes.py describes."""
 
 import statistics
 import time
@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from trainprobe.data.gpu import Workspace
-from trainprobe.timing.probes import DTYPES, HEAD_SIZE
+from trainprobe.gpu.timing.probes import DTYPES, HEAD_SIZE
 
 _LAYERS = 64  # in the chain that shows what launching costs
 _BLOCKS = 7

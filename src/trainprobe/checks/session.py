@@ -31,7 +31,7 @@ class Session:
         self.events = Events(lambda error: channel.finish(failure(error)))
         self.state: State | None = None  # of a Job
         if trial.gpu is not None:
-            from trainprobe.virtual.card import card
+            from trainprobe.gpu.device.card import card
 
             card.own_generator = True  # or forgetting the GPU's random state would go unnoticed
         # Compiled code would swallow the hooks.

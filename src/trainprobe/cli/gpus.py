@@ -6,7 +6,7 @@ from json import dumps
 from trainprobe.cli import options
 from trainprobe.cli.delivery import Delivery, write
 from trainprobe.data.results import SCHEMA
-from trainprobe.hardware.catalogue import all_gpus
+from trainprobe.gpu.catalogue.cards import all_gpus
 from trainprobe.reports.gpus import describe_gpus
 
 

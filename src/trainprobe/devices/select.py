@@ -16,8 +16,8 @@ def prepare(trial: Trial) -> None:
     # Every optimizer imports the compiler, whose tables must be built before torch is patched.
     importlib.import_module("torch._dynamo")
     if trial.gpu is not None:
-        from trainprobe.virtual.card import card
-        from trainprobe.virtual.install import install
+        from trainprobe.gpu.device.card import card
+        from trainprobe.gpu.device.install import install
 
         if card.kind != trial.disguise:
             card.kind, card.device = trial.disguise, torch.device(trial.disguise, 0)

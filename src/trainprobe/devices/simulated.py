@@ -8,9 +8,9 @@ from trainprobe.data.activity import Activity, Reading, Role
 from trainprobe.data.world import World
 from trainprobe.devices.base import Device, Where, stored_parts
 from trainprobe.devices.switches import backend_switches
-from trainprobe.virtual import distributed, limits
-from trainprobe.virtual.card import card
-from trainprobe.virtual.tensors import buffer_of, is_virtual
+from trainprobe.gpu.device import distributed, limits
+from trainprobe.gpu.device.card import card
+from trainprobe.gpu.device.tensors import buffer_of, is_virtual
 
 
 class Simulated(Device):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from trainprobe.data.results import Remedy
 from trainprobe.errors import UsageError
-from trainprobe.hardware.catalogue import find_gpu
+from trainprobe.gpu.catalogue.cards import find_gpu
 from trainprobe.questions.assess import Assessment, assess
 from trainprobe.questions.remedies import REMEDIES, VERDICTS, Case, Tested
 from trainprobe.trials.runner import Runner

@@ -15,7 +15,7 @@ from trainprobe.data.timings import CASES, Findings, Order, Status
 from trainprobe.data.trial import Target, Trial
 from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
-from trainprobe.hardware.local import local_accelerator
+from trainprobe.gpu.catalogue.local import local_accelerator
 from trainprobe.job import Job
 from trainprobe.jobs.flags import parse_flags
 from trainprobe.questions.assess import about

@@ -8,14 +8,14 @@ from trainprobe.data.calibration import CalibrateResult, Findings, Rate
 from trainprobe.data.gpu import Gpu, Timing
 from trainprobe.data.trial import Target, Trial
 from trainprobe.errors import UsageError
-from trainprobe.hardware.catalogue import find_gpu
-from trainprobe.hardware.local import local_accelerator
-from trainprobe.hardware.measurements import as_toml
+from trainprobe.gpu.catalogue.cards import find_gpu
+from trainprobe.gpu.catalogue.local import local_accelerator
+from trainprobe.gpu.catalogue.measurements import as_toml
+from trainprobe.gpu.timing.kernels import Setting
+from trainprobe.gpu.timing.probes import probe_operator
+from trainprobe.gpu.timing.work import kernels_of
 from trainprobe.questions.assess import about
 from trainprobe.questions.setup import Where
-from trainprobe.timing.kernels import Setting
-from trainprobe.timing.probes import probe_operator
-from trainprobe.timing.work import kernels_of
 from trainprobe.trials.runner import Runner
 
 _TASK = "trainprobe.calibration.task:calibrate"

@@ -9,8 +9,8 @@ from dataclasses import replace
 from trainprobe.data.record import Record
 from trainprobe.data.trial import Target, Trial
 from trainprobe.errors import UsageError
-from trainprobe.hardware.catalogue import find_gpus
-from trainprobe.hardware.local import local_accelerator
+from trainprobe.gpu.catalogue.cards import find_gpus
+from trainprobe.gpu.catalogue.local import local_accelerator
 from trainprobe.launch import sources
 from trainprobe.questions.setup import Where
 

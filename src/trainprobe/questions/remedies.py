@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from trainprobe.data.activity import Activity
 from trainprobe.data.trial import Trial
 from trainprobe.data.world import COLLECTIVE, World
-from trainprobe.hardware.catalogue import all_gpus
+from trainprobe.gpu.catalogue.cards import all_gpus
 from trainprobe.jobs.flags import library_of, parse_flags
 from trainprobe.questions.assess import Assessment, assess
 from trainprobe.questions.batch import cannot_shrink

@@ -11,8 +11,8 @@ import cloudpickle
 
 from trainprobe.data.trial import Target, Trial
 from trainprobe.errors import UsageError
-from trainprobe.hardware.catalogue import find_gpus
-from trainprobe.hardware.local import local_accelerator
+from trainprobe.gpu.catalogue.cards import find_gpus
+from trainprobe.gpu.catalogue.local import local_accelerator
 from trainprobe.job import Job
 from trainprobe.protect import guard
 from trainprobe.questions.worlds import Counts, make_worlds, parallel_target

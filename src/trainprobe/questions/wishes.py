@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from trainprobe.data.trial import Target, Trial
 from trainprobe.errors import UsageError
-from trainprobe.hardware.catalogue import find_gpus
+from trainprobe.gpu.catalogue.cards import find_gpus
 from trainprobe.launch.sources import job_library
 from trainprobe.questions.placeholder import has_placeholder, with_size
 from trainprobe.questions.timing import check_cpus

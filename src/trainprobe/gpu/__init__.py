@@ -1,0 +1,1 @@
+"""The virtual GPU, and the only user of torch's private API."""

@@ -1,0 +1,120 @@
+"""The state of the one virtual GPU in this process."""
+
+import os
+import threading
+from typing import Literal
+
+import torch
+
+from trainprobe.data.activity import Guess, Operator
+from trainprobe.data.gpu import Gpu
+from trainprobe.data.world import World
+from trainprobe.gpu.allocator.config import cublas_workspace_bytes
+from trainprobe.gpu.device.backend import DEVICE, Unsupported
+from trainprobe.gpu.device.ledger import Held, Ledger
+
+
+class _PerThread(threading.local):
+    stream = 0
+    in_backward = False
+
+
+class Card:
+    """Patches are installed once; each trial then chooses its card with `reset`."""
+
+    gpu: Gpu
+    ledger: Ledger
+
+    def __init__(self) -> None:
+        self.kind = "cuda"  # the device type that it answers to
+        self.count = 1  # devices that the program sees; only the current one is simulated
+        self.device = torch.device("cuda", 0)
+        self.world = World()
+        self.has_chosen = True  # False until a rank among several calls set_device
+        self.has_joined = False  # a process group
+        self.broadcasts: dict[str, list[bytes]] = {}
+        self.thread = _PerThread()
+        self.generator = torch.Generator()
+        # With real values, drawing from the CPU's generator gives the losses of a run on the CPU.
+        self.own_generator = False
+        # Never cleared, because cached plans hold indexes into it.
+        self.operators: list[Operator] = []
+
+    def reset(self, gpu: Gpu, total: int, capped: bool, real: bool) -> None:
+        self.gpu = gpu
+        self.real = real
+        self.ledger = Ledger(total, gpu.context_bytes, capped)
+        self.sequence: list[int] = []
+        self.guesses: dict[Guess, None] = {}
+        self.assumptions: dict[str, None] = {}
+        self.warnings: dict[str, None] = {}
+        self.refusals: list[str] = []
+        self.compiles = False  # the program has called torch.compile
+        self.estimated_bytes = 0
+        self.workspaces: dict[object, int] = {}  # cuDNN's choice for each convolution
+        self._has_guests = False
+        self._blas: dict[tuple[int, int], Held] = {}
+
+    def guessed(self, kind: Literal["shape", "branch"], operator: str) -> None:
+        self.guesses[Guess(kind, operator, self.ledger.where()[0])] = None
+
+    def assume(self, text: str) -> None:
+        self.assumptions[text] = None
+
+    def estimate(self, nbytes: int, what: str) -> None:
+        """Disclose memory whose real size is not published."""
+        if nbytes:
+            self.estimated_bytes = max(self.estimated_bytes, nbytes)
+            self.assume(f"Nobody publishes {what}, so it is estimated and the range is wider.")
+
+    def warn(self, text: str) -> None:
+        self.warnings[text] = None
+
+    def refuse(self, reason: str) -> Unsupported:
+        """The error to raise. It is remembered, in case the program swallows it."""
+        self.refusals.append(reason)
+        return Unsupported(reason)
+
+    def check_index(self, device: torch.device | None) -> None:
+        """Only the current device is simulated, so no memory may go to another."""
+        if device is None or device == DEVICE:
+            return
+        if device.type != self.kind or device.index in (None, self.device.index):
+            return
+        if device.index == 0:
+            self.strayed("cuda:0 is named")
+            return
+        raise self.refuse(
+            f"the program puts tensors on {device}, and only {self.device} is simulated; "
+            "models that are split or copied over several GPUs in one process cannot be judged"
+        )
+
+    def strayed(self, how: str, nbytes: int = 0) -> None:
+        """The node's other ranks use GPU 0. Each makes a context there, and leaves `nbytes`."""
+        if self.count == 1 or os.environ.get("CUDA_VISIBLE_DEVICES", "").isdecimal():
+            return
+        if not self._has_guests or nbytes:
+            site = self.ledger.where()[0]
+            self.warn(
+                f"Every rank uses GPU 0, because {how}{f' at {site}' if site else ''}. Each "
+                f"leaves a context and its tensors there, which can fill that GPU first."
+            )
+        if self.device.index == 0:
+            each = nbytes + (0 if self._has_guests else self.gpu.context_bytes)
+            self.ledger.take_outside(each * (self.count - 1))
+        self._has_guests = True
+
+    def use_blas(self) -> None:
+        """cuBLAS keeps a workspace for each thread and stream. Backward has its own thread."""
+        key = (0 if self.thread.in_backward else threading.get_ident(), self.thread.stream)
+        if key not in self._blas:
+            size = cublas_workspace_bytes(self.gpu.capability, os.environ)
+            if size:
+                self._blas[key] = self.ledger.take(size, self.thread.stream, "workspace")
+
+    def synchronize(self) -> None:
+        """The host has waited for the device, so frees that waited on other streams happen."""
+        self.ledger.allocator.complete_events()
+
+
+card = Card()

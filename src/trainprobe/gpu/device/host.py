@@ -1,0 +1,121 @@
+"""Runs a virtual call for real, on CPU tensors."""
+
+import mmap
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from trainprobe.gpu.device.card import card
+from trainprobe.gpu.device.plans import New, Plan, each, operation
+from trainprobe.gpu.device.tensors import Layout, point
+from trainprobe.gpu.operators.references import REFERENCES
+
+_NARROW = (torch.float16, torch.bfloat16)
+_UNTOUCHED = 1 << 18
+_MAP_NORESERVE = 0x4000
+# The dispatcher's state outside any kernel, autocast region or inference mode.
+_INCLUDED = torch._C._dispatch_tls_local_include_set()
+_EXCLUDED = torch._C._dispatch_tls_local_exclude_set()
+_empty = torch.empty
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Set aside the modes that the program's call is running under."""
+    with (
+        torch._C._InferenceMode(False),
+        torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED),
+        torch._C.DisableTorchFunction(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def view(storage: Any, dtype: torch.dtype, shape: Any, stride: Any, offset: int) -> torch.Tensor:
+    with torch._C._InferenceMode(False):
+        return point(_empty(0, dtype=dtype, device="cpu"), storage, offset, shape, stride)
+
+
+def zeros(nbytes: int) -> Any:
+    """A storage of zeros. A large one takes no memory until it is written."""
+    if nbytes < _UNTOUCHED:
+        return torch.zeros(nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
+    if sys.platform == "linux":  # unreserved, or a fork could be refused for want of memory
+        pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    else:
+        pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+
+
+def hollow(nbytes: int) -> Any:
+    """Zeros that stand for unknown values, marked so that nobody need write them to disk."""
+    storage = zeros(nbytes)
+    storage.hollow = True
+    return storage
+
+
+def stored(values: torch.Tensor, layout: Layout) -> Any:
+    """A storage that holds `values` in the layout that CUDA would have given them."""
+    storage = values.untyped_storage()
+    if Layout.of(values) == layout and storage.nbytes() == layout.nbytes and not values.is_conj():
+        return storage
+    storage = zeros(layout.nbytes)
+    if values.numel() and 0 not in layout.shape:  # the CPU leaves some statistics empty
+        fits = values.numel() == torch.Size(layout.shape).numel()
+        target = view(storage, layout.dtype, layout.shape, layout.stride, 0)
+        target.copy_(values.reshape(layout.shape) if fits else values)
+    return storage
+
+
+def draw_seed(generator: Any) -> int:
+    return int(_empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+
+
+def call(plan: Plan, args: Any, kwargs: Any, views: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The call's new tensors, in the plan's order. `views` are its tensor arguments."""
+    if "device" in kwargs:
+        kwargs["device"] = torch.device("cpu")
+    narrow = any(tensor.dtype in _NARROW for tensor in views)
+    # CUDA's layers accumulate 16-bit inputs in fp32, and the CPU does that quickest by widening.
+    widen = plan.heavy and "_foreach_" not in plan.name and not plan.name.endswith("_")
+    try:
+        result = _run(plan, args, kwargs, views, narrow and (widen or plan.name in REFERENCES))
+    except RuntimeError as error:
+        if narrow and "not implemented for" in str(error):
+            result = _run(plan, args, kwargs, views, True)
+        elif card.real and "Could not run" in str(error):
+            raise card.refuse(f"{plan.name} has no CPU kernel to give real values") from None
+        else:
+            raise
+    found = [_empty(0, device="cpu")] * len(plan.outputs)
+    collect(plan.result, result, found)
+    # Some kernels hand back their input, which a later write must not reach.
+    given = {tensor.untyped_storage().data_ptr() for tensor in views}
+    return [t.clone() if t.untyped_storage().data_ptr() in given else t for t in found]
+
+
+def _run(plan: Plan, args: Any, kwargs: Any, views: list[torch.Tensor], widen: bool) -> Any:
+    wide = [t.float() if widen and t.dtype in _NARROW else t for t in views]
+    supply = iter(wide)
+    args, kwargs = each(torch.Tensor, lambda tensor: next(supply), (args, kwargs))
+    reference = REFERENCES.get(plan.name)
+    if reference and not plan.written:
+        result = reference(operation(plan.op).named(args, kwargs))
+    else:
+        result = plan.op(*args, **kwargs)
+    for position in plan.written:
+        if wide[position] is not views[position]:
+            views[position].copy_(wide[position])
+    return result
+
+
+def collect(template: Any, result: Any, found: list[torch.Tensor]) -> None:
+    if isinstance(template, New):
+        if isinstance(result, torch.Tensor):
+            found[template.position] = result
+    elif type(template) in (list, tuple):
+        for part, value in zip(template, result, strict=False):
+            collect(part, value, found)

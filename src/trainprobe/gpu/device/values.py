@@ -1,0 +1,255 @@
+"""The values of virtual tensors.
+
+Each call leaves a `Node`: the operator, and frozen references to its inputs. The fast path
+computes a node only when the program asks for a value. Layers that are too costly, or whose
+inputs are already guesses, keep no recipe; they are filled with plausible numbers on demand.
+With real values every node is computed at once.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from trainprobe.gpu.device import host, plausible
+from trainprobe.gpu.device.card import card
+from trainprobe.gpu.device.plans import Plan, each
+from trainprobe.gpu.device.tensors import BLANK, Layout, buffer_of
+
+LIMIT = 1 << 25  # elements in the largest tensor that is computed for the sake of a decision
+CHEAP = 1 << 20  # and for the sake of a number that is probably just printed
+
+
+class Node:
+    """The contents of the storages that one call produced or changed."""
+
+    __slots__ = ("call", "exact", "inputs", "plan", "seed", "storages", "widest")
+
+    def __init__(self, plan: Plan | None, exact: bool) -> None:
+        self.plan = plan
+        self.exact = exact  # no guess has gone into it
+        self.call: Any = None  # (args, kwargs), with a Ref for each virtual tensor
+        self.inputs: list[Ref] = []  # one for each tensor argument
+        self.storages: dict[int, Any] = {}  # on the CPU, once they exist
+        self.seed = 0
+        self.widest = 0  # elements in the largest tensor that computing it would touch
+
+
+class Ref(NamedTuple):
+    """A tensor as it was at one moment."""
+
+    node: Node
+    slot: int
+    nbytes: int  # of the whole storage
+    shape: Any
+    stride: Any
+    offset: int
+    dtype: torch.dtype
+    conjugate: bool = False
+
+    def over(self, storage: Any) -> torch.Tensor:
+        view = host.view(storage, self.dtype, self.shape, self.stride, self.offset)
+        return view.conj() if self.conjugate else view
+
+
+def freeze(tensor: torch.Tensor) -> Ref:
+    if tensor.is_cpu:
+        copy = tensor.detach() if card.real else tensor.detach().clone()
+        node, slot, nbytes = known(copy.untyped_storage()), 0, copy.untyped_storage().nbytes()
+        tensor = copy
+    else:
+        buffer = buffer_of(tensor)
+        if buffer.node is None or buffer.node is BLANK:  # later reads must agree with this one
+            buffer.node, buffer.index = Node(None, buffer.node is BLANK), 0
+        node, slot, nbytes = buffer.node, buffer.index, buffer.nbytes
+    dtype = tensor.dtype
+    conjugate = dtype.is_complex and tensor.is_conj()
+    return Ref(
+        node, slot, nbytes, tensor.shape, tensor.stride(), int(tensor.storage_offset()), dtype,
+        conjugate,
+    )  # fmt: skip
+
+
+def known(storage: Any, exact: bool = True) -> Node:
+    node = Node(None, exact)
+    node.storages[0] = storage
+    return node
+
+
+def assign(tensor: torch.Tensor, values: torch.Tensor, exact: bool) -> None:
+    """Give a new virtual tensor the values of a CPU tensor."""
+    buffer = buffer_of(tensor)
+    buffer.node, buffer.index = known(host.stored(values, Layout.of(tensor)), exact), 0
+
+
+def forget(tensor: torch.Tensor) -> None:
+    buffer_of(tensor).node = None
+
+
+def is_exact(tensor: torch.Tensor) -> bool:
+    if tensor.is_cpu:
+        return True
+    node = buffer_of(tensor).node
+    return node is BLANK or (node is not None and node.exact)
+
+
+def record(
+    plan: Plan, args: Any, kwargs: Any, tensors: list[torch.Tensor], outputs: list[torch.Tensor]
+) -> None:
+    """Note where the values of a call's outputs, and of the arguments it writes, come from."""
+    node = Node(plan, exact=False)
+    if card.real or not (plan.opaque or (plan.heavy and not all(map(is_exact, tensors)))):
+        _keep_recipe(node, plan, args, kwargs, outputs)
+    if card.real:
+        _compute(node)
+    for slot, tensor in enumerate(outputs):
+        buffer = buffer_of(tensor)
+        buffer.node, buffer.index = node, slot
+    for slot, position in enumerate(plan.written, len(outputs)):
+        buffer = buffer_of(tensors[position])
+        buffer.node, buffer.index = node, slot
+
+
+def _keep_recipe(node: Node, plan: Plan, args: Any, kwargs: Any, outputs: list[Any]) -> None:
+    inputs: list[Ref] = []
+
+    def note(tensor: torch.Tensor) -> Ref:
+        inputs.append(freeze(tensor))
+        return inputs[-1]
+
+    call = each(torch.Tensor, note, (args, kwargs))
+    exact, widest = True, plan.elements
+    for ref in inputs:
+        exact = exact and ref.node.exact
+        if ref.slot not in ref.node.storages:
+            widest = max(widest, ref.node.widest, ref.nbytes // ref.dtype.itemsize)
+    is_loss = outputs and outputs[0].dim() == 0 and outputs[0].is_floating_point()
+    if is_loss and not exact and widest > CHEAP:
+        return  # a long way to a number that means nothing
+    node.call, node.inputs, node.exact, node.widest = call, inputs, exact, widest
+    if plan.random and not card.real:
+        node.seed = host.draw_seed(kwargs.get("generator") or card.generator)
+
+
+def read(tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
+    """The tensor's values on the CPU, not to be changed, and whether they are exact."""
+    ref = freeze(tensor)
+    with host.plain_torch():
+        _settle(ref)
+        return ref.over(_storage(ref)), ref.node.exact
+
+
+def is_cheap(tensor: torch.Tensor) -> bool:
+    """Whether reading it would take next to no time."""
+    ref = freeze(tensor)
+    work = max(ref.node.widest, ref.nbytes // ref.dtype.itemsize)
+    return ref.slot in ref.node.storages or work <= CHEAP
+
+
+def _settle(ref: Ref) -> None:
+    """Compute what `ref` depends on, then itself. Graphs are too deep for recursion."""
+    pending = [ref.node]
+    while pending:
+        node = pending[-1]
+        if node.call is None:
+            pending.pop()
+        elif _too_large(node):
+            _give_up(node)
+        elif waiting := [r.node for r in node.inputs if r.node.call is not None]:
+            pending.extend(waiting)
+        else:
+            try:
+                _compute(node)
+            except Exception:  # guessed indices out of range, or no kernel for the CPU
+                _give_up(node)
+
+
+def _too_large(node: Node) -> bool:
+    assert node.plan is not None
+    sizes = [r.nbytes // r.dtype.itemsize for r in node.inputs if r.slot not in r.node.storages]
+    return max([node.plan.elements, *sizes]) > LIMIT
+
+
+def _give_up(node: Node) -> None:
+    """Replace the recipe by a guess. Truth values follow what typical elements would give."""
+    assert node.plan is not None
+    outputs = node.plan.outputs
+    if len(outputs) == 1 and outputs[0].dtype == torch.bool:
+        truth = bool(_typical(node, torch.bool, depth=8))
+        node.storages[0] = torch.full((outputs[0].nbytes,), truth, device="cpu").untyped_storage()
+    node.call, node.inputs, node.exact, node.widest = None, [], False, 0
+
+
+def _typical(node: Node, dtype: torch.dtype, depth: int) -> torch.Tensor:
+    """One element of a node's result, from one element of each input."""
+
+    def shrink(ref: Ref) -> torch.Tensor:
+        if ref.slot in ref.node.storages and 0 not in ref.shape:
+            element = ref.over(_storage(ref))[(0,) * len(ref.shape)].clone()
+        else:
+            element = _typical(ref.node, ref.dtype, depth - 1)
+        return element.reshape([1] * len(ref.shape))
+
+    if node.plan is not None and node.call is not None and depth:
+        try:
+            args, kwargs = each(Ref, shrink, node.call)
+            return node.plan.op(*args, **kwargs).flatten()[0].to(dtype)
+        except Exception:  # the operator needs its real shapes
+            pass
+    return torch.ones((), dtype=dtype, device="cpu")
+
+
+def _storage(ref: Ref) -> Any:
+    """The storage of a settled node, made up if it has none."""
+    node = ref.node
+    if ref.slot not in node.storages:
+        if node.exact:
+            node.storages[ref.slot] = host.zeros(ref.nbytes)
+        else:
+            name = node.plan.name if node.plan else ""
+            node.storages[ref.slot] = plausible.storage(ref.nbytes, ref.dtype, name)
+    return node.storages[ref.slot]
+
+
+def _compute(node: Node) -> None:
+    plan = node.plan
+    assert plan is not None
+    storages = [_storage(ref) for ref in node.inputs]
+    if not card.real:  # other nodes may still need the values from before the write
+        copies = {id(storages[i]): storages[i].clone() for i in plan.written}
+        storages = [copies.get(id(storage), storage) for storage in storages]
+    views = [ref.over(storage) for ref, storage in zip(node.inputs, storages, strict=True)]
+    supply = iter(views)
+    args, kwargs = each(Ref, lambda ref: next(supply), node.call)
+    with host.plain_torch(), _random_state(node, kwargs):
+        results = host.call(plan, args, kwargs, views)
+        node.exact = all(ref.node.exact for ref in node.inputs)
+        if not node.exact:  # a guess must not look like a run that has diverged
+            results = [r.masked_fill(r != r, 1) if r.is_floating_point() else r for r in results]
+        products = [host.stored(r, layout) for r, layout in zip(results, plan.outputs, strict=True)]
+    node.storages = dict(enumerate(products + [storages[i] for i in plan.written]))
+    node.call, node.inputs, node.widest = None, [], 0
+
+
+@contextmanager
+def _random_state(node: Node, kwargs: dict[str, Any]) -> Iterator[None]:
+    """Let a random operator draw what it would have drawn when it was called."""
+    assert node.plan is not None
+    if not node.plan.random or (card.real and not card.own_generator):
+        yield
+        return
+    cpu = torch.default_generator
+    before = cpu.get_state()
+    if card.real:
+        cpu.set_state(card.generator.get_state())
+    else:
+        cpu.manual_seed(node.seed)
+        if "generator" in kwargs:
+            kwargs["generator"] = None
+    try:
+        yield
+    finally:
+        if card.real:
+            card.generator.set_state(cpu.get_state())
+        cpu.set_state(before)

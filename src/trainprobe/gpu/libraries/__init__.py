@@ -1,0 +1,1 @@
+"""Libraries that look past torch at the device, one module each."""

@@ -1,1 +1,0 @@
-"""The virtual GPU. The only package that may use private torch APIs."""
