@@ -24,9 +24,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from trainprobe.data.activity import Operator
 from trainprobe.data.trial import Target, Trial
-from trainprobe.devices.select import prepare
 from trainprobe.gpu.catalogue.cards import find_gpu
 from trainprobe.gpu.device.card import card
+from trainprobe.worker.devices.select import prepare
 
 CASES = Path(__file__).resolve().parent / "memory_cases"
 GPUS = {"mem-run-estimator": "h100", "fitcheck": "t4"}

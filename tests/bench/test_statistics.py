@@ -6,7 +6,7 @@ import random
 import pytest
 
 from trainprobe.analysis.ties import FEWEST_ROUNDS, quartiles, versus
-from trainprobe.benching.timer import Stopwatch, interleave
+from trainprobe.worker.tasks.bench.timer import Stopwatch, interleave
 
 NOISES = {
     "quiet": lambda chance, now: chance.gauss(1, 0.003),

@@ -5,8 +5,8 @@ import threading
 import pytest
 import torch
 
-from trainprobe.benching.switches import Lane, switched_on
 from trainprobe.data.modes import parse_mode
+from trainprobe.worker.tasks.bench.switches import Lane, switched_on
 
 cuda, cudnn, onednn = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn
 

@@ -127,7 +127,8 @@ def test_the_measuring_path_for_cuda_runs_on_the_virtual_gpu(runner, script):
     source = """
         import torch
         from torch import nn
-        from trainprobe.benching import task, workload
+        from trainprobe.worker.tasks.bench import task
+        from trainprobe.worker.tasks.bench import workload
 
         task.simulate = task.measure  # with lanes, the allocator's peaks and the loss scale
         task.Workload = lambda subject, has_values: workload.Workload(subject, True)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainprobe.errors import UsageError
-from trainprobe.jobs.flags import Flags, parse_flags
+from trainprobe.worker.jobs.flags import Flags, parse_flags
 
 
 def test_flags_are_read_and_the_last_value_wins():
@@ -45,5 +45,7 @@ def test_any_arguments_give_usable_flags_or_a_usage_error(args):
 
 
 def test_job_and_flags_do_not_import_torch():
-    code = "import sys, trainprobe.job, trainprobe.jobs.flags; sys.exit('torch' in sys.modules)"
+    code = (
+        "import sys, trainprobe.job, trainprobe.worker.jobs.flags; sys.exit('torch' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -12,13 +12,13 @@ from torch.nn import functional as F
 from trainprobe.data.trial import Target
 from trainprobe.errors import UsageError
 from trainprobe.job import Job
-from trainprobe.jobs import loop
-from trainprobe.jobs.batches import Noise, move, tensors_in
-from trainprobe.jobs.flags import OPTIMIZERS, PRECISIONS, Flags
-from trainprobe.jobs.live import job_from_module
-from trainprobe.jobs.loading import load_job
-from trainprobe.jobs.losses import default_loss, total
-from trainprobe.jobs.training import build_state, compute_loss, make_batch, train_step
+from trainprobe.worker.jobs import loop
+from trainprobe.worker.jobs.batches import Noise, move, tensors_in
+from trainprobe.worker.jobs.flags import OPTIMIZERS, PRECISIONS, Flags
+from trainprobe.worker.jobs.live import job_from_module
+from trainprobe.worker.jobs.loading import load_job
+from trainprobe.worker.jobs.losses import default_loss, total
+from trainprobe.worker.jobs.training import build_state, compute_loss, make_batch, train_step
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "job.py"
 

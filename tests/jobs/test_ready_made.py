@@ -6,10 +6,10 @@ import transformers
 
 from trainprobe.data.trial import Target
 from trainprobe.errors import UsageError
-from trainprobe.jobs.flags import HF_TASKS, parse_flags
-from trainprobe.jobs.hf_tasks import TASKS
-from trainprobe.jobs.loading import load_job
-from trainprobe.jobs.training import build_state, infer, make_batch, train_step
+from trainprobe.worker.jobs.flags import HF_TASKS, parse_flags
+from trainprobe.worker.jobs.hf_tasks import TASKS
+from trainprobe.worker.jobs.loading import load_job
+from trainprobe.worker.jobs.training import build_state, infer, make_batch, train_step
 
 ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXT = ENCODER | {"intermediate_size": 16, "vocab_size": 50, "max_position_embeddings": 18}

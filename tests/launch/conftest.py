@@ -9,7 +9,7 @@ LAUNCHER = """\
 import sys
 del sys.path[0]
 import ast, json
-from trainprobe.launch.run import run_target
+from trainprobe.worker.launch.run import run_target
 from trainprobe.trials.targets import parse_target
 
 def mark(tree, filename):

@@ -2,7 +2,7 @@ import json
 
 import psutil
 
-from trainprobe.launch import frames
+from trainprobe.worker.launch import frames
 
 
 def test_only_the_users_files_are_theirs():

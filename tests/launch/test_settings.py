@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainprobe.errors import UsageError
-from trainprobe.launch.settings import apply_settings, check_settings
+from trainprobe.worker.launch.settings import apply_settings, check_settings
 
 
 def run(source, **changes):

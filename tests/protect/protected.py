@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from trainprobe.protect import guard
+from trainprobe.worker.protect import guard
 
 STRANGER = 54321  # A user without privileges, when the tests run as root.
 IS_ROOT = hasattr(os, "geteuid") and os.geteuid() == 0
@@ -20,7 +20,7 @@ _PROGRAM = """\
 import ctypes, glob, io, os, pathlib, shutil, subprocess, sys, tempfile
 from pathlib import Path
 from trainprobe.errors import UsageError
-from trainprobe.protect import guard
+from trainprobe.worker.protect import guard
 {before}
 if {stranger}:
     os.setgroups([]); os.setgid({user}); os.setuid({user})

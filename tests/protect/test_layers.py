@@ -8,7 +8,7 @@ import pytest
 from protect.protected import IS_ROOT, Project
 
 from trainprobe.errors import UsageError
-from trainprobe.protect import guard
+from trainprobe.worker.protect import guard
 
 CASES = [("overlay", False), ("overlay", True), ("redirect", False), ("redirect,landlock", True)]
 
@@ -130,7 +130,7 @@ def test_a_project_with_a_mount_inside(stranger):
             print(os.read(real, 9))
             """,
             before="""
-            from trainprobe.protect import linux
+            from trainprobe.worker.protect import linux
             linux.call("unshare", linux.NEW_MOUNTS)
             linux.mount("", "/", linux.RECURSIVE | linux.SLAVE)
             linux.mount("tmpfs", "runs", 0, "tmpfs")
@@ -151,7 +151,7 @@ def test_no_mount_propagates_from_a_shared_root():
         lines = project.run(
             "",
             before="""
-            from trainprobe.protect import linux
+            from trainprobe.worker.protect import linux
             linux.call("unshare", linux.NEW_MOUNTS)
             linux.mount("", "/", linux.RECURSIVE | linux.SLAVE)
             linux.mount("", "/", linux.RECURSIVE | 1 << 20)  # Shared, as under systemd.
@@ -235,5 +235,5 @@ def test_an_unknown_layer_is_a_usage_error(monkeypatch):
 
 
 def test_the_guard_does_not_import_torch():
-    code = "import sys, trainprobe.protect.guard; sys.exit('torch' in sys.modules)"
+    code = "import sys, trainprobe.worker.protect.guard; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from trainprobe.protect.files import Files
-from trainprobe.protect.shadow import Shadow
+from trainprobe.worker.protect.files import Files
+from trainprobe.worker.protect.shadow import Shadow
 
 NAMES = ["a", "b", "d", "e", "d/a", "d/e", "d/e/a", "e/a", "link", "link/a", "d/../a", "d/e/e"]
 ACTIONS = ["write", "append", "read", "mkdir", "rmdir", "unlink", "symlink", "rename", "rename"]

@@ -4,7 +4,7 @@ import threading
 
 from trainprobe.data.record import Record
 from trainprobe.errors import UsageError
-from trainprobe.launch.run import run_target
+from trainprobe.worker.launch.run import run_target
 
 channel = None  # for scripts that act as a task's hooks would
 

@@ -5,8 +5,8 @@ import gc
 import pytest
 
 from trainprobe.data.trial import Target, Trial
-from trainprobe.devices.select import prepare
 from trainprobe.gpu.catalogue.cards import find_gpu
+from trainprobe.worker.devices.select import prepare
 
 
 def _use(name="t4", values="fast", memory=None):

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from trainprobe.devices.simulated import Simulated
 from trainprobe.gpu.device.backend import Unsupported
+from trainprobe.worker.devices.simulated import Simulated
 
 EXTENSION = """
 #include <Python.h>

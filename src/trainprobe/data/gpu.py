@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Timing(NamedTuple):
-    """How long one operator took on the card itself. gpu/timing/probes.py describes the operators."""
+    """How long one operator of gpu/timing/probes.py took on the card itself."""
 
     probe: str
     precision: str

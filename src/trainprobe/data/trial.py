@@ -46,9 +46,11 @@ class Trial:
     forced: tuple[str, ...] = ()  # the lines of branches to take once, whatever their tests say
     weights: bool = True  # False is --no-weights
     explain_oom: bool = True  # follow a simulated OOM with a run that is not capped
-    changes: tuple[str, ...] = ()  # made from outside the program, as worker/changes.py names them
+    changes: tuple[
+        str, ...
+    ] = ()  # made from outside the program, as worker/changes/hooked.py names them
     stacks: bool = False  # record the whole stack of each allocation
     timeout: float = 600.0
     environment: Mapping[str, str] = field(default_factory=dict)
-    task: str = "trainprobe.worker.observe:observe"  # what the worker does with the target
+    task: str = "trainprobe.worker.tasks.observe:observe"  # what the worker does with the target
     options: Any = None  # the task's own picklable settings

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from trainprobe.data.trial import Trial
-from trainprobe.jobs.flags import parse_flags
 from trainprobe.questions.placeholder import with_flag
+from trainprobe.worker.jobs.flags import parse_flags
 
 ASSUMPTION = "Accumulation was run over two batches, since further ones only repeat the second."
 

@@ -12,7 +12,6 @@ from trainprobe.data.results import Fit
 from trainprobe.data.trial import Target, Trial
 from trainprobe.data.world import World
 from trainprobe.errors import UsageError
-from trainprobe.jobs.flags import parse_flags
 from trainprobe.questions import accumulation
 from trainprobe.questions.assess import about, assess
 from trainprobe.questions.placeholder import with_flag, with_size
@@ -24,6 +23,7 @@ from trainprobe.questions.worlds import Counts
 from trainprobe.trials.runner import Runner
 from trainprobe.trials.targets import command_line
 from trainprobe.units import format_size, parse_fraction
+from trainprobe.worker.jobs.flags import parse_flags
 
 
 def batch(
@@ -157,7 +157,7 @@ def _as_job(target: Any, shape: Sequence[int] | None, tokens: int | None, object
         return target
     if shape is None:
         raise UsageError("Give the shape of one sample, as in input_shape=(3, 224, 224).")
-    from trainprobe.jobs.live import job_from_module
+    from trainprobe.worker.jobs.live import job_from_module
 
     return job_from_module(target, shape, tokens=tokens, detects=objects is not None)
 

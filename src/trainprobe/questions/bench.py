@@ -17,17 +17,17 @@ from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.local import local_accelerator
 from trainprobe.job import Job
-from trainprobe.jobs.flags import parse_flags
 from trainprobe.questions.assess import about
 from trainprobe.questions.earlier import read_earlier
 from trainprobe.questions.placeholder import has_placeholder
 from trainprobe.questions.setup import Settings, TargetLike, Where, make_target
 from trainprobe.trials.runner import Runner
 from trainprobe.units import parse_duration, parse_fraction
+from trainprobe.worker.jobs.flags import parse_flags
 
 TOLERANCE = 0.01
 
-_TASK = "trainprobe.benching.task:bench"
+_TASK = "trainprobe.worker.tasks.bench.task:bench"
 _MODE_FLAGS = ("--precision", "--channels-last", "--cudnn-benchmark")
 
 
@@ -237,6 +237,8 @@ def _share(value: str | float, bare: bool) -> float:
 
 
 def _packed(function: Callable[..., Any], inputs: Any) -> bytes:
-    from trainprobe.benching.live import pack  # needs torch, which such a caller has already
+    from trainprobe.worker.tasks.bench.live import (
+        pack,  # needs torch, which such a caller has already
+    )
 
     return pack(function, inputs)

@@ -18,7 +18,7 @@ from trainprobe.questions.assess import about
 from trainprobe.questions.setup import Where
 from trainprobe.trials.runner import Runner
 
-_TASK = "trainprobe.calibration.task:calibrate"
+_TASK = "trainprobe.worker.tasks.calibrate.task:calibrate"
 _TARGET = Target("job", "calibrate")
 _MIB = 1 << 20
 

@@ -13,19 +13,19 @@ from trainprobe.data.record import Record
 from trainprobe.data.trial import Target, Trial
 from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
-from trainprobe.jobs.flags import parse_flags
 from trainprobe.questions import check_devices
 from trainprobe.questions.assess import about
 from trainprobe.questions.check_keep import Keep
 from trainprobe.questions.check_resume import check_resume
 from trainprobe.questions.setup import Settings, TargetLike, Where, make_target
 from trainprobe.trials.runner import Runner
+from trainprobe.worker.jobs.flags import parse_flags
 
 Names = str | Sequence[str]
 
-_TRAIN = "trainprobe.checks.training:train"
-_TRACE = "trainprobe.checks.origin:trace"
-_RELOAD = "trainprobe.checks.reloading:load"
+_TRAIN = "trainprobe.worker.tasks.check.training:train"
+_TRACE = "trainprobe.worker.tasks.check.origin:trace"
+_RELOAD = "trainprobe.worker.tasks.check.reloading:load"
 _EXPORTERS = ("auto", "dynamo", "torchscript")
 _OLDEST_OPSET = 7
 

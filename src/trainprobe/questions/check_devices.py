@@ -11,8 +11,8 @@ from trainprobe.data.trial import Target, Trial
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpus
 from trainprobe.gpu.catalogue.local import local_accelerator
-from trainprobe.launch import sources
 from trainprobe.questions.setup import Where
+from trainprobe.worker.launch import sources
 
 _CARD = "a100-80gb"  # has native bf16 and every attention kernel
 _DEVICE = re.compile(r"(?:.*=)?(cuda|mps)(:\S*)?")

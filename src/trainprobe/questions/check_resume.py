@@ -11,10 +11,10 @@ from trainprobe.data.checks import Check, CheckResult
 from trainprobe.data.record import Record
 from trainprobe.data.trial import Trial
 from trainprobe.data.wording import count, listed
-from trainprobe.protect import guard
 from trainprobe.trials.runner import Runner
+from trainprobe.worker.protect import guard
 
-_TASK = "trainprobe.checks.resume:follow"
+_TASK = "trainprobe.worker.tasks.check.resume:follow"
 _NOT_CHECKPOINTS = re.compile(r".*\.(ya?ml|json|toml|txt|py|cfg|ini|csv)|[-+\d.e]+", re.IGNORECASE)
 _HOW = (
     "To test the script's own resume code, pass its arguments, as in --resume-args \"--resume "

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from trainprobe.data.activity import Activity
 from trainprobe.data.trial import Target, Trial
-from trainprobe.jobs.flags import parse_flags
-from trainprobe.launch.sources import parse_target_source
 from trainprobe.questions.placeholder import with_flag, with_size
+from trainprobe.worker.jobs.flags import parse_flags
+from trainprobe.worker.launch.sources import parse_target_source
 
 _NAME = re.compile(
     r"(per_(device|gpu)_)?((train|training|micro|mini)_?)*(batch_?(size|sz)?|bsz?)"

@@ -32,7 +32,7 @@ def run_real_ranks(runner: Runner, trial: Trial) -> dict[int, Record]:
     assert trial.world is not None and trial.device is not None
     launcher = replace(
         trial,
-        task="trainprobe.worker.torchrun:launch",
+        task="trainprobe.worker.tasks.torchrun:launch",
         options=Launch(trial, (node_rank() or 0) if trial.world.nodes > 1 else 0),
         timeout=trial.timeout + _WINDING_UP_SECONDS,
         environment={

@@ -14,10 +14,10 @@ from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpus
 from trainprobe.gpu.catalogue.local import local_accelerator
 from trainprobe.job import Job
-from trainprobe.protect import guard
 from trainprobe.questions.worlds import Counts, make_worlds, parallel_target
 from trainprobe.trials.targets import parse_target
 from trainprobe.units import parse_duration, parse_size
+from trainprobe.worker.protect import guard
 
 TargetLike = str | os.PathLike[str] | Sequence[str] | Job
 Settings = Mapping[str, object] | Sequence[str]

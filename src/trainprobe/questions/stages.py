@@ -18,7 +18,7 @@ def time_stage(
         Target("job", wish.name),
         device=like.device or "cpu",
         timeout=like.timeout,
-        task="trainprobe.worker.stage:time_stage",
+        task="trainprobe.worker.tasks.stage:time_stage",
         options=min(seconds, like.timeout / 10),
     )
     record = runner.run(trial)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from trainprobe.data.trial import Target, Trial
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpus
-from trainprobe.launch.sources import job_library
 from trainprobe.questions.placeholder import has_placeholder, with_size
 from trainprobe.questions.timing import check_cpus
 from trainprobe.units import parse_duration
+from trainprobe.worker.launch.sources import job_library
 
 Counts = str | int | Sequence[int] | None
 Stages = str | Sequence[str] | Mapping[str, str | int]

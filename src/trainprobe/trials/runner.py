@@ -13,12 +13,12 @@ from pathlib import Path
 from trainprobe.data.record import Record
 from trainprobe.data.trial import Trial
 from trainprobe.errors import UsageError
-from trainprobe.protect import guard
 from trainprobe.trials.connection import Connection
 from trainprobe.trials.environment import worker_environment
 from trainprobe.trials.watch import Listener, Watch
 from trainprobe.worker.channel import Mailbox, Request
 from trainprobe.worker.preload import Plan, plan_imports
+from trainprobe.worker.protect import guard
 from trainprobe.worker.server import remove_root
 
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]

@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 
 from trainprobe.data.trial import Target
 from trainprobe.errors import UsageError
-from trainprobe.launch import sources
-from trainprobe.launch.notebook import read_cells
-from trainprobe.launch.settings import check_settings
+from trainprobe.worker.launch import sources
+from trainprobe.worker.launch.notebook import read_cells
+from trainprobe.worker.launch.settings import check_settings
 
 _FORMS = "train.py, -m package.train, train.ipynb, file.py:name or timm:resnet50"
 _PYTHON = re.compile(r"python[\d.]*(\.exe)?")
@@ -149,4 +149,6 @@ def _check_job(target: Target) -> None:
             "Before the colon comes torchvision, timm, hf or a .py file."
         )
     if not any(mark in word for word in target.args for mark in _PLACEHOLDERS):
-        importlib.import_module("trainprobe.jobs.flags").parse_flags(target.args, target.name)
+        importlib.import_module("trainprobe.worker.jobs.flags").parse_flags(
+            target.args, target.name
+        )

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from trainprobe.data.record import Record
 from trainprobe.data.trial import Trial
-from trainprobe.launch.shutdown import flush_streams
+from trainprobe.worker.launch.shutdown import flush_streams
 
 MARK = b"\0trainprobe\0"  # begins a notice in the stream that also carries the output
 STACK_SIGNAL = getattr(signal, "SIGPROF", None)  # asks for the stack; scripts use SIGUSR1 and 2

@@ -13,12 +13,12 @@ from typing import NoReturn
 from trainprobe.data.record import Record
 from trainprobe.data.trial import Trial
 from trainprobe.errors import UsageError
-from trainprobe.protect import guard
 from trainprobe.worker.channel import Channel, Request, notify
+from trainprobe.worker.protect import guard
 
 
 def prepare(trial: Trial) -> None:
-    importlib.import_module("trainprobe.devices.select").prepare(trial)
+    importlib.import_module("trainprobe.worker.devices.select").prepare(trial)
 
 
 def failure(error: BaseException) -> Record:

@@ -6,7 +6,7 @@ import signal
 from dataclasses import dataclass
 
 from trainprobe.data.record import Ending
-from trainprobe.launch.frames import is_own_file, is_user_file
+from trainprobe.worker.launch.frames import is_own_file, is_user_file
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")

@@ -10,7 +10,7 @@ import os
 from dataclasses import dataclass, field
 
 from trainprobe.data.trial import Target
-from trainprobe.launch import sources
+from trainprobe.worker.launch import sources
 
 _WITH_TORCH = {
     "accelerate",

@@ -23,12 +23,12 @@ from typing import BinaryIO, NoReturn
 
 import psutil
 
-from trainprobe.launch.shutdown import flush_streams
-from trainprobe.protect import guard
 from trainprobe.worker import child
 from trainprobe.worker.channel import Channel, Request, notify
+from trainprobe.worker.launch.shutdown import flush_streams
 from trainprobe.worker.preload import preload
 from trainprobe.worker.processes import is_alive, kill_descendants, kill_group, python_command
+from trainprobe.worker.protect import guard
 
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.02

@@ -1,1 +1,0 @@
-"""Watches a running program, and shortens what only repeats."""

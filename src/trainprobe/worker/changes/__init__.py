@@ -1,0 +1,1 @@
+"""Changes to a program that are made from outside."""

@@ -1,0 +1,45 @@
+"""Choosing the device of a trial."""
+
+import importlib
+
+import torch
+
+from trainprobe.data.trial import Trial
+from trainprobe.errors import UsageError
+from trainprobe.worker.devices.accelerator import Accelerator
+from trainprobe.worker.devices.base import Device
+from trainprobe.worker.devices.host import Cpu, Mps
+
+
+def prepare(trial: Trial) -> None:
+    """Get this process ready for trials on the trial's kind of device. Runs no operator."""
+    # Every optimizer imports the compiler, whose tables must be built before torch is patched.
+    importlib.import_module("torch._dynamo")
+    if trial.gpu is not None:
+        from trainprobe.gpu.device.card import card
+        from trainprobe.gpu.device.install import install
+
+        if card.kind != trial.disguise:
+            card.kind, card.device = trial.disguise, torch.device(trial.disguise, 0)
+        install(trial.gpu, trial.memory_bytes, trial.capped, trial.values == "real")
+
+
+def open_device(trial: Trial, track: bool = True) -> Device:
+    """The trial's device, with nothing on it. `track` False spares timed runs the counting."""
+    if trial.device is None:
+        from trainprobe.worker.devices.simulated import Simulated
+
+        prepare(trial)
+        return Simulated(trial.world)
+    kind = trial.device.partition(":")[0]
+    if kind == "cpu":
+        torch.backends.mps.is_available = torch.mps.is_available = lambda: False  # type: ignore[assignment]
+        return Cpu(trial.memory_bytes, track)
+    if not getattr(torch, kind).is_available():
+        raise UsageError(
+            f"torch finds no {trial.device} device on this machine. "
+            "Simulate a GPU with --gpu, or measure with --device cpu."
+        )
+    if kind == "mps":
+        return Mps(trial.memory_bytes, track)
+    return Accelerator(kind, trial.memory_bytes, trial.world.local_rank if trial.world else 0)

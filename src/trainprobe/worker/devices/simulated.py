@@ -1,0 +1,61 @@
+"""The virtual GPU, as a device."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+
+from trainprobe.data.activity import Activity, Reading, Role
+from trainprobe.data.world import World
+from trainprobe.gpu.device import distributed, limits
+from trainprobe.gpu.device.card import card
+from trainprobe.gpu.device.tensors import buffer_of, is_virtual
+from trainprobe.worker.devices.base import Device, Where, stored_parts
+from trainprobe.worker.devices.switches import backend_switches
+
+
+class Simulated(Device):
+    def __init__(self, world: World | None = None) -> None:
+        super().__init__()
+        self.kind = card.kind
+        if world is not None:
+            distributed.join(world)
+
+    def attach(self, where: Where, on_failure: Callable[[int], None]) -> None:
+        card.ledger.where, card.ledger.on_failure = where, on_failure
+
+    def synchronize(self) -> None:
+        pass  # the program's own waits decide when blocks on other streams are freed
+
+    def read(self) -> Reading:
+        return card.ledger.read(len(card.sequence))
+
+    def operators(self) -> int:
+        return len(card.sequence)
+
+    def tag(self, tensors: Iterable[torch.Tensor], role: Role) -> None:
+        for tensor in stored_parts(tensors):
+            if is_virtual(tensor) and (held := buffer_of(tensor).held):
+                held[1].role = role
+
+    def describe(self, activity: Activity) -> list[str]:
+        activity.device, activity.capacity = card.gpu.title, card.ledger.total
+        activity.allocations, activity.segments = card.ledger.allocations, card.ledger.segments
+        activity.final_segments = card.ledger.allocator.segments()
+        activity.operators, activity.sequence = card.operators, card.sequence
+        activity.backend = backend_switches()
+        activity.guesses, activity.estimated_bytes = list(card.guesses), card.estimated_bytes
+        activity.warnings += [*card.warnings, *limits.card_warnings()]
+        activity.broadcasts = card.broadcasts
+        if card.world.size > 1 and activity.backwards and not card.has_joined:
+            activity.warnings.append(
+                "The program never joined a process group, so each rank would train on its own."
+            )
+        ignored = card.ledger.allocator.config.unmodelled
+        return [
+            *card.assumptions,
+            *(f"The allocator option {option} is not simulated." for option in ignored),
+        ]
+
+    def objection(self, error: BaseException | None) -> str:
+        reason = limits.obstacle(error)
+        return reason and f"It cannot be simulated: {reason}. Measure it on a GPU with --device."

@@ -1,0 +1,1 @@
+"""The only owner of hooks on modules, backward, optimizers and loaders."""

@@ -1,0 +1,86 @@
+"""Finding and parsing a target's source without running any of it."""
+
+import ast
+import importlib.util
+import os
+import sys
+import warnings
+from importlib.machinery import ModuleSpec, PathFinder
+
+from trainprobe.data.trial import Target
+from trainprobe.worker.launch.notebook import read_cells
+
+LIBRARIES = ("torchvision", "timm", "hf")  # the prefixes of ready-made jobs
+
+
+def job_library(target: Target) -> str | None:
+    """The prefix of a ready-made job, such as "timm"."""
+    prefix, colon, _ = target.name.partition(":")
+    return prefix if target.kind == "job" and colon and prefix in LIBRARIES else None
+
+
+def main_file(target: Target) -> str | None:
+    """The file that holds the target's own code, if there is one."""
+    if target.kind == "module":
+        spec = find_module(target.name)
+        if spec is not None and spec.submodule_search_locations is not None:
+            spec = find_module(f"{target.name}.__main__")
+        return spec.origin if spec is not None and spec.has_location else None
+    if target.kind == "job":
+        path = target.name.rpartition(":")[0]
+        return path if path and not job_library(target) and target.payload is None else None
+    return target.name
+
+
+def project_folder(target: Target) -> str:
+    """Where the target's own imports are looked for first."""
+    file = None if target.kind == "module" else main_file(target)
+    return os.path.dirname(os.path.realpath(file)) if file else os.getcwd()
+
+
+def find_module(name: str) -> ModuleSpec | None:
+    """What `python -m` would find, but without importing the packages on the way."""
+    top, *rest = name.split(".")
+    spec = PathFinder.find_spec(top, [os.getcwd()])
+    if spec is None or spec.loader is None:  # any installed package beats a plain folder
+        spec = _installed(top) or spec
+    for part in rest:
+        if spec is None or spec.submodule_search_locations is None:
+            return None
+        spec = PathFinder.find_spec(part, list(spec.submodule_search_locations))
+    return spec
+
+
+def parse_target_source(target: Target) -> list[ast.Module] | None:
+    """The main program's trees, one per cell for a notebook. None if Python cannot parse it."""
+    file = main_file(target)
+    if file is None:
+        return None
+    if target.kind == "notebook":
+        trees = [_parse(cell.source) for cell in read_cells(file)]
+    else:
+        trees = [parse_file(file)]
+    return None if None in trees else [tree for tree in trees if tree is not None]
+
+
+def parse_file(path: str) -> ast.Module | None:
+    try:
+        with open(path, "rb") as file:
+            return _parse(file.read())
+    except OSError:
+        return None
+
+
+def _parse(source: str | bytes) -> ast.Module | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the run itself will show them
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+
+
+def _installed(top: str) -> ModuleSpec | None:
+    if top in sys.modules and getattr(sys.modules[top], "__spec__", None) is None:
+        return None
+    return importlib.util.find_spec(top)

@@ -1,0 +1,1 @@
+"""Follows a running program: its phases, and what holds memory."""

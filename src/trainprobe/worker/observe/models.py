@@ -1,0 +1,60 @@
+"""The program's models and optimizers, and what their tensors are for."""
+
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from trainprobe.worker.devices.base import Device, local_part
+
+
+class Stock:
+    """Holds everything weakly: what the program deletes must be freed."""
+
+    def __init__(self, device: Device) -> None:
+        self.optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, int]
+        self.optimizers = weakref.WeakKeyDictionary()  # with the updates that each has made
+        self._device = device
+        self._models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+    def add_model(self, model: nn.Module) -> bool:
+        """Whether it is new."""
+        if id(model) in self._models:
+            return False
+        self._models[id(model)] = model
+        return True
+
+    def parameters(self) -> list[torch.Tensor]:
+        found = [weight for model in self._models.values() for weight in model.parameters()]
+        for optimizer in self.optimizers:
+            found += [weight for group in optimizer.param_groups for weight in group["params"]]
+        return list({id(weight): weight for weight in found}.values())
+
+    def count(self) -> int:
+        return sum(
+            weight.numel() for weight in self.parameters() if not nn.parameter.is_lazy(weight)
+        )
+
+    def tag_model(self, model: nn.Module) -> None:
+        tensors = [*model.parameters(), *model.buffers()]
+        self._device.tag([t for t in tensors if not nn.parameter.is_lazy(t)], "weights")
+
+    def tag_gradients(self) -> None:
+        weights = [weight for weight in self.parameters() if not nn.parameter.is_lazy(weight)]
+        self._device.tag(weights, "weights")
+        self._device.tag([w.grad for w in weights if w.is_leaf and w.grad is not None], "gradients")
+
+    def tag_state(self) -> None:
+        self._device.tag(self._state(), "optimizer_state")
+
+    def is_on_device(self, tensor: torch.Tensor | None) -> bool:
+        if mesh := getattr(tensor, "device_mesh", None):  # FSDP may keep its shards on the CPU
+            return mesh.device_type == self._device.kind
+        return tensor is not None and local_part(tensor).device.type == self._device.kind
+
+    def _state(self) -> Iterator[torch.Tensor]:
+        for optimizer in self.optimizers:
+            for state in list(optimizer.state.values()):
+                values = state.values() if isinstance(state, dict) else [state]
+                yield from (value for value in values if isinstance(value, torch.Tensor))

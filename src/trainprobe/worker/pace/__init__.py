@@ -1,0 +1,1 @@
+"""Shortens what only repeats in a running program."""

@@ -1,0 +1,79 @@
+"""Times a loader's workers, by taking their first batches as fast as they can make them."""
+
+import contextlib
+import math
+import os
+import time
+from collections import deque
+from typing import Any
+
+import psutil
+
+from trainprobe.data.activity import Feed
+from trainprobe.worker.pace.batches import shapes
+
+# Batches that are read ahead stay in shared memory, with a file descriptor for each tensor.
+_MOST_ELEMENTS = 32 << 20
+_MOST_TENSORS = 256
+
+
+class ReadAhead:
+    """Gives the same batches in the same order, and any error in its place among them."""
+
+    def __init__(self, batches: Any) -> None:
+        self._batches = batches
+        self._kept: deque[Any] = deque()
+        self._error: Exception | None = None
+
+    def __next__(self) -> Any:
+        if self._kept:
+            return self._kept.popleft()
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+        return next(self._batches)
+
+    def time_workers(self, first: Any, workers: int, seconds: float) -> Feed | None:
+        """Call this as the first batch arrives. None if the loader ends within one round.
+
+        Workers take turns, so only whole rounds are timed: from one worker's batch to its next.
+        """
+        found = shapes(first)
+        elements = sum(math.prod(shape) for _, shape in found)
+        room = min(_MOST_ELEMENTS // max(elements, 1), _MOST_TENSORS // max(len(found), 1))
+        children = psutil.Process().children()
+        work, began = _cpu_seconds(children), time.perf_counter()
+        count, elapsed = 0, 0.0
+        while not count or (elapsed < seconds and count + workers <= room):
+            if not self._read(workers):
+                break
+            count, elapsed = count + workers, time.perf_counter() - began
+        if not count:
+            return None
+        busy = (_cpu_seconds(children) - work) / (time.perf_counter() - began)
+        return Feed(elapsed / count, min(busy, workers, cores()), count)
+
+    def _read(self, count: int) -> bool:
+        try:
+            for _ in range(count):
+                self._kept.append(next(self._batches))
+        except Exception as error:  # StopIteration too
+            self._error = error
+        return self._error is None
+
+
+def cores() -> int:
+    """That this process may use, within a container's quota too."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
+        quota, period = map(int, file.read().split())
+        count = min(count or 1, math.ceil(quota / period))
+    return count or 1
+
+
+def _cpu_seconds(processes: list[psutil.Process]) -> float:
+    total = 0.0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:2])
+    return total

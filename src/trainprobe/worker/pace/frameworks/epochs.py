@@ -1,0 +1,53 @@
+"""A trainer library's epoch loop, paced as the user's own `for` loops are."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from trainprobe.data.activity import Loop, Reading
+from trainprobe.worker.pace.pacer import Pass
+
+
+class Epochs:
+    def __init__(self, watcher: Any) -> None:
+        self._activity = watcher.activity
+        self._pacer = watcher.pacer
+        self._pass = self._pacer.begin(Loop("for", watcher.places.site(), None, Reading()))
+        self._pass.in_body = True
+
+    @property
+    def cut(self) -> bool:
+        """Whether they have begun to repeat themselves, so that only the last is worth running."""
+        return self._pass.loop.cut
+
+    def announce(self, epochs: float | None, evaluations: int | None, saves: int | None) -> None:
+        """State what a real run would do."""
+        self._pass.loop.length = None if epochs is None else math.ceil(epochs)
+        activity = self._activity
+        activity.epochs, activity.evaluations, activity.saves = epochs, evaluations, saves
+
+    def loaders(self) -> list[Pass]:
+        """Those being read now, oldest first."""
+        return [p for p in self._pacer.open if p.parent is self._pass and p.loop.kind == "loader"]
+
+    def extend(self, loaders: list[Pass], wants_more: Callable[[], bool]) -> bool:
+        """Keep loaders going after their cut. True once they have shown their largest batches."""
+        for loader in loaders:
+            loader.wants_more = wants_more
+        cut = [loader for loader in loaders if loader.loop.cut]
+        return bool(cut) and all(loader.extras for loader in cut)
+
+    def close(self, loaders: list[Pass]) -> None:
+        """The library has left these, perhaps without reading them to their end."""
+        for loader in loaders:
+            self._pacer.end(loader)
+
+    def lap(self) -> None:
+        self.close(self.loaders())
+        if self._pacer.lap(self._pass) and self._pacer.shorten:
+            self._pacer.progressed()
+            if not self.cut:
+                self._pacer.should_cut(self._pass)
+
+    def end(self) -> None:
+        self.close([*self.loaders(), self._pass])

@@ -1,0 +1,95 @@
+"""What one worker's contests share: the device, the findings, and the handling of failures."""
+
+import gc
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from trainprobe.data.modes import Mode
+from trainprobe.data.record import Record
+from trainprobe.data.timings import Contest, Findings, Order, Timing
+from trainprobe.data.trial import Trial
+from trainprobe.errors import UsageError
+from trainprobe.worker.channel import Channel
+from trainprobe.worker.devices.select import open_device
+from trainprobe.worker.launch.frames import format_traceback
+from trainprobe.worker.tasks.bench import machine
+
+T = TypeVar("T")
+
+_USABLE_TIME = 0.8  # of --timeout, so that rounds stop before the supervisor stops them
+
+
+class Session:
+    def __init__(self, trial: Trial, channel: Channel) -> None:
+        self.order: Order = trial.options
+        self.gpu = trial.gpu
+        self.device = open_device(trial, track=False)
+        self.kind = self.device.kind
+        if self.kind == "cpu":
+            machine.steady_heap()
+        self.findings = Findings(self.kind, machine.describe(self.kind, self.gpu is not None))
+        self.record = Record(findings=self.findings)
+        self.channel = channel
+        self._deadline = time.monotonic() + trial.timeout * _USABLE_TIME
+
+    def clock(self) -> float:
+        self.device.synchronize()
+        return time.perf_counter()
+
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def entry(self, contest: Contest, position: int, mode: Mode) -> Timing:
+        """A mode's timing, already closed if the mode cannot run here."""
+        if reason := machine.lacks(mode, self.kind):
+            return Timing(mode, "unsupported", reason)
+        if fatal := self.order.fatal.get((contest.case, contest.batch_size, position)):
+            return Timing(mode, *fatal)
+        if machine.emulates(mode, self.kind):
+            return Timing(mode, note=f"This device only emulates {mode.narrow}.", emulated=True)
+        return Timing(mode)
+
+    def blame(self, contest: Contest, position: int | None) -> None:
+        """Tell the supervisor whose fault it is if this process dies."""
+        place = None if position is None else (contest.case, contest.batch_size, position)
+        self.findings.running = place
+        self.channel.partial(self.record)
+
+    def attempt(self, timing: Timing, work: Callable[[], T]) -> T | None:
+        """The work's result. If it fails, the timing says so."""
+        try:
+            return work()
+        except UsageError:
+            raise
+        except Exception as error:
+            self._fail(timing, error)
+        self.release()
+        return None
+
+    def release(self) -> None:
+        """Hand back memory. Raises if an error has spoiled the device for this process."""
+        gc.collect()
+        self.device.synchronize()
+        self.empty_cache()
+
+    def empty_cache(self) -> None:
+        if self.kind != "cpu":
+            getattr(torch, self.kind).empty_cache()
+
+    def _fail(self, timing: Timing, error: Exception) -> None:
+        timing.seconds, timing.predicted, timing.peak_bytes = [], None, None
+        if self.device.is_oom(error):
+            timing.status, timing.note = "oom", "It ran out of memory."
+        elif objection := self.device.objection(error):
+            timing.status, timing.note = "failed", objection
+        else:
+            timing.status, timing.note = "failed", f"It raised {summary(error)}"
+            self.record.traceback = self.record.traceback or format_traceback(error)
+
+
+def summary(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}"

@@ -1,0 +1,48 @@
+"""A contest on the virtual GPU: each mode runs once, and the time model prices its operators."""
+
+from functools import partial
+
+from trainprobe.data.activity import Activity
+from trainprobe.data.timings import Contest, Timing
+from trainprobe.gpu.timing.predict import predict
+from trainprobe.worker.tasks.bench import costs
+from trainprobe.worker.tasks.bench.session import Session
+from trainprobe.worker.tasks.bench.switches import Lane
+from trainprobe.worker.tasks.bench.workload import Workload
+
+
+def simulate(session: Session, workload: Workload, contest: Contest) -> None:
+    """Fill in the contest's timings."""
+    for position, timing in enumerate(contest.timings):
+        mode = timing.mode
+        if timing.status == "ok" and (mode.compile or mode.autotune):
+            timing.status = "not-predicted"
+            timing.note = "Only a real GPU shows what compiling and autotuning gain."
+        if timing.status == "ok":
+            session.channel.progress(f"{contest.case}, batch {contest.batch_size}: {mode.name}")
+            session.blame(contest, position)
+            work = partial(_predict, session, workload, contest, timing)
+            session.attempt(timing, partial(Lane(mode, own_thread=False).run, work))
+
+
+def _predict(session: Session, workload: Workload, contest: Contest, timing: Timing) -> None:
+    assert session.gpu is not None
+    device, activity = session.device, Activity()
+    workload.arrange(timing.mode)
+    session.empty_cache()  # so that the blocks which other modes left cannot fragment it
+    state = workload.state_for(timing.mode)
+    workload.run(state)
+    workload.settle(state)
+    start = device.read().operators
+    timing.peak_bytes = costs.peak_bytes(workload, state, device)
+    end = device.read().operators
+    session.findings.assumptions += device.describe(activity)
+    sequence = activity.sequence[start:end]
+    prediction = predict(activity.operators, sequence, session.gpu, activity.backend)
+    if prediction is None or not prediction.seconds:
+        timing.status = "not-predicted"
+        timing.note = "The card's speeds are not known." if sequence else "Nothing ran on the GPU."
+        return
+    batch = prediction.times(1 / workload.batches)
+    timing.predicted = batch.low, batch.seconds, batch.high
+    contest.flops = contest.flops or batch.flops

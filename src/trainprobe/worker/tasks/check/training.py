@@ -1,0 +1,245 @@
+"""The first trial of `check`: train for some steps, judge them, then save and export."""
+
+import re
+import statistics
+import sys
+import time
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from trainprobe.data.check_trials import KEPT, Trained
+from trainprobe.data.checks import Check, Probe, combined
+from trainprobe.data.record import Record
+from trainprobe.data.trial import Trial
+from trainprobe.data.wording import listed
+from trainprobe.worker.channel import Channel
+from trainprobe.worker.child import failure
+from trainprobe.worker.hooks.events import Listener
+from trainprobe.worker.tasks.check import census, kept_state, reload
+from trainprobe.worker.tasks.check.axes import configured_length
+from trainprobe.worker.tasks.check.export import export
+from trainprobe.worker.tasks.check.finite import Finite
+from trainprobe.worker.tasks.check.histories import Histories
+from trainprobe.worker.tasks.check.revisions import Revisions
+from trainprobe.worker.tasks.check.session import Session
+from trainprobe.worker.tasks.check.subjects import Subject, Subjects
+from trainprobe.worker.tasks.check.update import Update
+from trainprobe.worker.tasks.check.values import brief, dtype_name, shape_text
+
+# (fewest updates, seconds, most updates): quick programs are followed for longer, and so are
+# those with a tensor that has not learnt yet.
+_USUAL = (4, 10.0, 100)
+_IN_DOUBT = (12, 30.0, 200)
+_STALLED = 300  # backward passes without an update, which no accumulation explains
+_MOST_MODELS = 8
+_LIBRARIES = (
+    "torch", "torchvision", "transformers", "timm", "peft", "accelerate", "lightning", "onnx",
+    "onnxruntime", "onnxscript",
+)  # fmt: skip
+
+
+def train(trial: Trial, channel: Channel) -> Record:
+    run = _Training(Session(trial, channel))
+    run.conclude(run.session.run(run.histories, run.finite, run.subjects, run))
+
+
+class _Training(Listener):
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.histories = Histories(session.events)
+        self.finite = Finite(session.events, self.histories.name_of)
+        self.subjects = Subjects(session.events, self.histories, session.device.kind)
+        self._revisions = Revisions(session.events)
+        self._orders = session.orders
+        self._found = Trained()
+        self._result = self._found.result
+        self._started = time.perf_counter()
+        self._laps: list[float] = []  # the first model call, then each update, without our time
+        self._backwards_at_update = 0
+
+    def called(self, model: nn.Module, args: Any, kwargs: Any, with_gradients: bool) -> None:
+        if with_gradients and not self.session.events.backwards:
+            self._laps = self._laps or [self._now()]
+
+    def backward_began(self, loss: torch.Tensor | None) -> None:
+        self._laps = self._laps or [self._now()]
+        if self.finite.fault:
+            self.conclude(Record("stopped"))
+
+    def backward_ended(self) -> None:
+        self._consider()
+
+    def stepped(self, optimizer: Optimizer) -> None:
+        if not self.session.events.in_backward:
+            self._consider()
+
+    def skipped(self, optimizer: Optimizer, scale: float) -> None:
+        self._consider()
+
+    def _now(self) -> float:
+        self.session.device.synchronize()
+        return time.perf_counter() - self.session.events.overhead
+
+    def _consider(self) -> None:
+        updates, backwards = self.histories.updates, self.session.events.backwards
+        is_new = updates > max(len(self._laps) - 1, 0)
+        if is_new:
+            self._laps += [self._now()] * (1 if self._laps else 2)
+            self._backwards_at_update = backwards
+            self.session.channel.progress(f"update {updates}")
+        stalled = backwards - self._backwards_at_update >= _STALLED
+        late = time.perf_counter() - self._started > self.session.trial.timeout / 2
+        if self.finite.fault or stalled or late or (is_new and self._has_enough(updates)):
+            self.conclude(Record("stopped"), stalled)
+
+    def _has_enough(self, updates: int) -> bool:
+        if self._orders.steps is not None:
+            return updates >= self._orders.steps
+        seconds = time.perf_counter() - self._laps[1]  # the first step pays for starting up
+
+        def passed(fewest: int, enough_seconds: float, most: int) -> bool:
+            return updates >= most or (updates >= fewest and seconds >= enough_seconds)
+
+        if not passed(*_USUAL):
+            return False
+        in_doubt = "update" in self._orders.checks and self._update(finished=False).has_doubts
+        return not in_doubt or passed(*_IN_DOUBT)
+
+    def _update(self, finished: bool) -> Update:
+        return Update(self.histories, self._orders.ignore, finished)
+
+    def conclude(self, record: Record, stalled: bool = False) -> NoReturn:
+        """Judge the training, do what needs the trained models, and end the process."""
+        try:
+            self.session.events.remove()
+            with torch.no_grad(), torch.autocast(self.session.device.kind, enabled=False):
+                self._judge(record, stalled)
+        except Exception as error:
+            record = failure(error)
+        self._note_versions()
+        self.session.finish(self._found, record)
+
+    def _judge(self, record: Record, stalled: bool) -> None:
+        found, result, finite = self._found, self._result, self.finite
+        trained = bool(self.session.events.backwards or self.histories.updates)
+        crashed = record.ending not in ("finished", "stopped")
+        if record.ending != "stopped":
+            finite.ended(gave_up=crashed or not trained)
+        subjects = self.subjects.trained()
+        for subject in subjects:
+            subject.put_back()
+        self._describe(subjects)
+        if finite.fault or (trained and not crashed):
+            found.concluded = True
+            result.checks.append(finite.verdict())
+            found.trace_from = finite.trace_from
+        if finite.fault or not found.concluded or finite.only_skipped:
+            return
+        update = self._update(finished=record.ending == "finished" or stalled)
+        result.checks.append(update.verdict())
+        result.warnings += finite.warnings()
+        if "update" in self._orders.checks:
+            result.tensors = update.faults()
+            result.warnings += update.warnings()
+        if subjects:
+            self._use_models(subjects)
+
+    def _describe(self, subjects: list[Subject]) -> None:
+        result, finite = self._result, self.finite
+        result.device, result.updates = self.session.device_name(), self.histories.updates
+        result.fp16_headroom = finite.headroom
+        weights = [history.weight for history in self.histories.all.values()]
+        weights = [weight for weight in weights if not nn.parameter.is_lazy(weight)]
+        if not subjects or not weights:
+            return
+        model, call = subjects[0].model, subjects[0].calls[0]
+        result.model = type(model).__name__
+        result.revision = self._revisions.of(model)
+        result.parameters = sum(weight.numel() for weight in weights)
+        result.trainable_parameters = sum(w.numel() for w in weights if w.requires_grad)
+        dtypes = " and ".join(sorted({dtype_name(weight.dtype) for weight in weights}))
+        lowered = self.subjects.autocast
+        autocast = f", {dtype_name(lowered)} autocast" if lowered else ""
+        result.precision = f"{dtypes} weights{autocast}"
+        if times := [after - before for before, after in pairwise(self._laps)]:
+            steady = statistics.median(times[1:]) if times[1:] else None
+            shape, peak = shape_text(call.tensors()), self.session.peak_bytes()
+            result.probes.append(Probe("as trained", shape, times[0], steady, finite.loss, peak))
+
+    def _use_models(self, subjects: list[Subject]) -> None:
+        orders, session = self._orders, self.session
+        if left_out := [subject.label for subject in subjects[_MOST_MODELS:]]:
+            self._result.warnings.append(f"Not reloaded or exported: {', '.join(left_out)}.")
+        stems = [re.sub(r"[^\w.]", "_", subject.label) for subject in subjects]
+        stems = ["model"] if len(subjects) == 1 else [f"model-{stem}" for stem in stems]
+        named = dict(zip(stems[:_MOST_MODELS], subjects, strict=False))
+        self._found.longest = configured_length(subjects[0].model)
+        (session.channel.scratch / KEPT).mkdir(exist_ok=True)
+        self._leave()
+        tokenizer = self._tokenizer() if orders.keep or "export" in orders.checks else None
+        if orders.keep:
+            self._keep(subjects[0].model, tokenizer)
+        if orders.keep or "reload" in orders.checks:
+            self._save(named)
+        if "export" in orders.checks:
+            self._leave()
+            self._export(named, tokenizer)
+
+    def _tokenizer(self) -> Any:
+        job = self.session.state.job if self.session.state else None
+        try:
+            return job.tokenizer() if job and job.tokenizer else census.tokenizer()
+        except Exception as error:
+            self._result.warnings.append(f"No text was tried: tokenizer() raised {brief(error)}.")
+            return None
+
+    def _keep(self, model: nn.Module, tokenizer: Any) -> None:
+        folder = self.session.channel.scratch / KEPT
+        kept_state.save_labels_and_tokenizer(model, tokenizer, folder)
+        try:
+            state = kept_state.training_state(self.histories, self.session.device.kind)
+            torch.save(state, folder / "resume.pt")
+        except Exception as error:
+            (folder / "resume.pt").unlink(missing_ok=True)
+            self._result.warnings.append(f"The resume state cannot be saved: {brief(error)}.")
+
+    def _save(self, named: dict[str, Subject]) -> None:
+        session = self.session
+        for stem, subject in named.items():
+            session.channel.progress(f"saving {subject.label}")
+            if lost := reload.outside_adapter(subject.model):
+                self._result.warnings.append(
+                    f"PEFT's save_pretrained leaves out {listed(lost)}, although they train. "
+                    "Name their modules in modules_to_save."
+                )
+            scratch, kind = session.channel.scratch, session.device.kind
+            try:
+                self._found.saved.append(reload.save(subject, stem, scratch, session.events, kind))
+            except reload.Unchecked as early:
+                self._found.unsaved.append(early.check)
+
+    def _export(self, named: dict[str, Subject], tokenizer: Any) -> None:
+        parts: list[Check] = []
+        for stem, subject in named.items():
+            self.session.channel.progress(f"exporting {subject.label}")
+            # What the user says about inputs is about the main model.
+            orders = replace(self._orders, dynamic=(), texts=()) if parts else self._orders
+            done = export(subject, stem, orders, self.session.channel.scratch, tokenizer)
+            self._found.longest = self._found.longest or (None if parts else done.longest)
+            parts.append(done.check)
+            self._result.exports += [done.evidence] if done.evidence else []
+        self._result.checks.append(combined("export", parts))
+
+    def _leave(self) -> None:
+        self._note_versions()
+        self.session.leave(self._found)
+
+    def _note_versions(self) -> None:
+        for name in _LIBRARIES:
+            if version := getattr(sys.modules.get(name), "__version__", None):
+                self._found.versions[name] = str(version)

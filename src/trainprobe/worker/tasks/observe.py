@@ -1,0 +1,106 @@
+"""The task behind fit, batch and plan: run the target and record what it does on the device."""
+
+import platform
+import sys
+from dataclasses import replace
+
+import torch
+
+from trainprobe.data.record import Record
+from trainprobe.data.trial import Timing, Trial
+from trainprobe.worker.changes import hooked, weights
+from trainprobe.worker.channel import Channel
+from trainprobe.worker.devices.select import open_device
+from trainprobe.worker.hooks import watching
+from trainprobe.worker.launch.ranks import spawn_in_place
+from trainprobe.worker.launch.run import Outcome, launch_assumptions, run_target
+from trainprobe.worker.observe import current
+from trainprobe.worker.observe.watcher import Watcher
+from trainprobe.worker.pace import feed, frameworks, loaders
+from trainprobe.worker.pace.rewrite import pace_loops
+
+_KEPT_UPDATES = 64
+_LIBRARIES = ("torchvision", "transformers", "timm", "peft", "accelerate", "lightning")
+
+
+def observe(trial: Trial, channel: Channel) -> Record:
+    watcher = start_watching(trial, channel)
+    transform = pace_loops if trial.shorten else None
+    outcome = run_target(trial.target, transform=transform, device=watcher.device.kind)
+    return conclude(trial, watcher, _ending(outcome, watcher), outcome.error)
+
+
+def start_watching(trial: Trial, channel: Channel) -> Watcher:
+    capacity = trial.memory_bytes or (trial.gpu.memory_bytes if trial.gpu else None)
+    timing = trial.options if isinstance(trial.options, Timing) else Timing(0)
+    device = open_device(trial, track=not timing.step_seconds)
+    watcher = Watcher(device, trial.shorten, capacity, channel.progress)
+    watcher.pacer.timing, watcher.activity.cores = timing, feed.cores()
+
+    watcher.ranks = watcher.activity.replicas = trial.world.size if trial.world else 1
+    if trial.world is not None and trial.device is not None:
+        _watch_real_rank(trial, watcher, channel)
+    if trial.world is not None or trial.gpu is not None:
+        spawn_in_place(trial.world)
+
+    def stop(reason: str) -> None:
+        watcher.activity.stopped_at = watcher.places.site()
+        channel.finish(conclude(trial, watcher, Record("stopped", reason), None))
+
+    watcher.pacer.stop = stop
+    watcher.pacer.patient, watcher.pacer.forced = trial.patient, set(trial.forced)
+    watcher.places.stacks = trial.stacks
+    current.set_watcher(watcher)
+    watching.install(watcher)
+    loaders.install()
+    hooked.apply(trial.changes, watcher)
+    frameworks.install()
+    if not trial.weights:
+        weights.skip_pretrained(channel.scratch)
+    return watcher
+
+
+def _watch_real_rank(trial: Trial, watcher: Watcher, channel: Channel) -> None:
+    """Another rank may end this one at any moment, so it leaves its figures as it goes."""
+
+    def say(text: str) -> None:
+        channel.progress(text)
+        if watcher.activity.updates <= _KEPT_UPDATES:
+            activity = replace(watcher.activity, warnings=list(watcher.activity.warnings))
+            assumptions = watcher.device.describe(activity)
+            channel.partial(Record(findings=activity, assumptions=assumptions))
+
+    watcher.pacer.lockstep, watcher.say = True, say
+
+
+def conclude(trial: Trial, watcher: Watcher, record: Record, error: BaseException | None) -> Record:
+    activity = record.findings = watcher.finish()
+    current.set_watcher(None)
+    activity.versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for name in _LIBRARIES:
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            activity.versions[name] = str(version)
+    record.assumptions = [*launch_assumptions(trial.target), *watcher.device.describe(activity)]
+    record.assumptions += [] if trial.weights else [weights.ASSUMPTION]
+    if record.ending != "oom" and (objection := watcher.device.objection(error)):
+        record.ending, record.detail = "unsupported", objection
+    return record
+
+
+def _ending(outcome: Outcome, watcher: Watcher) -> Record:
+    record = Record(outcome.ending, outcome.detail, outcome.traceback)
+    if (error := _cause(outcome.error, watcher)) is not None:
+        record.ending = "oom"
+        watcher.note_fatal(error)
+    return record
+
+
+def _cause(error: BaseException | None, watcher: Watcher) -> BaseException | None:
+    """The OOM that ended the program, even if it was wrapped in another error or an exit."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if watcher.device.is_oom(error):
+            return error
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return None
