@@ -12,10 +12,10 @@ import time
 import torch
 from torch.utils.benchmark import Timer
 
-from trainprobe.data.modes import STRICT
 from trainprobe.questions.bench import answer, make_order, make_question, make_trials
 from trainprobe.questions.setup import Where
-from trainprobe.trials.runner import Runner
+from trainprobe.records.modes import STRICT
+from trainprobe.runner.runner import Runner
 from trainprobe.worker.tasks.bench.cases import BUILT_IN
 from trainprobe.worker.tasks.bench.machine import steady_heap
 from trainprobe.worker.tasks.bench.switches import switched_on

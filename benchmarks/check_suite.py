@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import trainprobe
-from trainprobe.trials.runner import Runner
+from trainprobe.runner.runner import Runner
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tests"))

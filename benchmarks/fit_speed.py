@@ -7,7 +7,7 @@ from measure import EXAMPLES, HERE, fit, process, report
 
 from trainprobe.questions.assess import assess
 from trainprobe.questions.setup import Where, make_target
-from trainprobe.trials.runner import Runner
+from trainprobe.runner.runner import Runner
 
 GIB = 1 << 30
 ROUNDS = 3

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainprobe.questions.assess import assess
 from trainprobe.questions.setup import Where, make_target
-from trainprobe.trials.runner import Runner
+from trainprobe.runner.runner import Runner
 from trainprobe.units import format_size
 
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "fsdp2.py"

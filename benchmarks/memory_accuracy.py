@@ -16,11 +16,11 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import mean
 
-from trainprobe.data.results import Fit
-from trainprobe.data.trial import Trial
 from trainprobe.questions.assess import assess
 from trainprobe.questions.setup import Where, make_target
-from trainprobe.trials.runner import Runner
+from trainprobe.records.results import Fit
+from trainprobe.records.trial import Trial
+from trainprobe.runner.runner import Runner
 
 HERE = Path(__file__).resolve().parent
 MEASUREMENTS = HERE.parents[1] / "shared" / "measurements"

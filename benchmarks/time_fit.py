@@ -16,13 +16,13 @@ from scipy import sparse
 from time_priors import priors
 from time_rows import SEED, Trace, chosen_rows, family, load_trace, read_table, trace_missing
 
-from trainprobe.data.activity import Operator, TensorSpec
-from trainprobe.data.gpu import Gpu
 from trainprobe.gpu.catalogue.cards import find_gpu
 from trainprobe.gpu.timing import rates
 from trainprobe.gpu.timing.costs import host_work
 from trainprobe.gpu.timing.kernels import Setting
 from trainprobe.gpu.timing.work import kernels_of
+from trainprobe.records.activity import Operator, TensorSpec
+from trainprobe.records.gpu import Gpu
 
 PRIORS = priors()
 NAMES = list(PRIORS)

@@ -14,7 +14,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainprobe.data.activity import Operator
+from trainprobe.records.activity import Operator
 
 MEASUREMENTS = Path(__file__).resolve().parents[2] / "shared" / "measurements"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "trainprobe-time-traces"

@@ -22,10 +22,10 @@ from time_rows import Trace, chosen_rows, save_trace, settings, trace_path
 from torch.nn.functional import cross_entropy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from trainprobe.data.activity import Operator
-from trainprobe.data.trial import Target, Trial
 from trainprobe.gpu.catalogue.cards import find_gpu
 from trainprobe.gpu.device.card import card
+from trainprobe.records.activity import Operator
+from trainprobe.records.trial import Target, Trial
 from trainprobe.worker.devices.select import prepare
 
 CASES = Path(__file__).resolve().parent / "memory_cases"

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainprobe.data.checks import CHECKS
 from trainprobe.questions.check import Wishes, answer, prepare
 from trainprobe.questions.check_keep import Keep
 from trainprobe.questions.setup import Where, make_target
+from trainprobe.records.checks import CHECKS
 
 SCRIPTS = Path(__file__).parent / "check" / "scripts"
 

@@ -6,7 +6,7 @@ import pytest
 @pytest.fixture(scope="session")
 def runner():
     """One worker server for many tests, so that torch is imported once."""
-    from trainprobe.trials.runner import Runner
+    from trainprobe.runner.runner import Runner
 
     with Runner() as shared:
         yield shared

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from trainprobe.data.activity import Activity, Loop, Reading
 from trainprobe.questions.advice import advise
 from trainprobe.questions.assess import assess
 from trainprobe.questions.knobs import batch_knobs
 from trainprobe.questions.remedies import Case, leaner_optimizer, smaller_batch
 from trainprobe.questions.setup import Where, make_target
+from trainprobe.records.activity import Activity, Loop, Reading
 
 SOURCE = textwrap.dedent("""
     import torch

@@ -13,10 +13,10 @@ from markdown_it import MarkdownIt
 from trainprobe import UsageError
 from trainprobe.analysis.bench import recommend, rows_of
 from trainprobe.analysis.regressions import compare
-from trainprobe.data.bench import BenchResult
-from trainprobe.data.modes import parse_mode
-from trainprobe.data.timings import Contest, Timing
 from trainprobe.questions.earlier import read_earlier
+from trainprobe.records.bench import BenchResult
+from trainprobe.records.bench_trials import Contest, Timing
+from trainprobe.records.modes import parse_mode
 from trainprobe.reports import markdown
 from trainprobe.reports.bench import bench_csv
 from trainprobe.reports.spreadsheet import to_csv

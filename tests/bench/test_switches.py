@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from trainprobe.data.modes import parse_mode
+from trainprobe.records.modes import parse_mode
 from trainprobe.worker.tasks.bench.switches import Lane, switched_on
 
 cuda, cudnn, onednn = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn

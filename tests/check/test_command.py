@@ -5,10 +5,10 @@ from check_cases import FAULTS, MPS, Case, after
 from command import trainprobe
 
 from trainprobe import UsageError, check
-from trainprobe.data.checks import CHECKS, Check, CheckResult
 from trainprobe.questions.check_devices import named_devices
 from trainprobe.questions.check_keep import Keep
 from trainprobe.questions.setup import make_target
+from trainprobe.records.checks import CHECKS, Check, CheckResult
 
 
 def test_a_failure_through_the_real_command(tmp_path):

@@ -3,7 +3,7 @@
 import math
 
 from trainprobe.analysis.resume import Interruption, distance
-from trainprobe.data.check_trials import Mark, Timeline
+from trainprobe.records.check_trials import Mark, Timeline
 
 
 def tensor(*values):

@@ -1,12 +1,12 @@
 import pytest
 
-from trainprobe.data.activity import Operator
-from trainprobe.data.world import COLLECTIVE
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpus
 from trainprobe.gpu.timing.collectives import collective_seconds
 from trainprobe.questions.setup import Where, make_target
-from trainprobe.trials.environment import visible_gpus
+from trainprobe.records.activity import Operator
+from trainprobe.records.world import COLLECTIVE
+from trainprobe.runner.environment import visible_gpus
 
 JOB = "torchvision:resnet18"
 

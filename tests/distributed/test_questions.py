@@ -2,13 +2,13 @@
 
 import pytest
 
-from trainprobe.data.trial import Timing
 from trainprobe.errors import UsageError
 from trainprobe.questions.batch import Limits, search_all
 from trainprobe.questions.plan import plan_all
 from trainprobe.questions.remedies import Case, sharding
 from trainprobe.questions.setup import Where, make_target
 from trainprobe.questions.wishes import read_wishes
+from trainprobe.records.trial import Timing
 from trainprobe.reports.ranks import batches
 
 DDP = """

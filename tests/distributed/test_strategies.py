@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from trainprobe.data.world import COLLECTIVE
+from trainprobe.records.world import COLLECTIVE
 
 SCRIPTS = Path(__file__).parent / "scripts"
 STRATEGIES = SCRIPTS / "strategies.py"

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from trainprobe.data.gpu import Gpu
 from trainprobe.errors import UsageError
 from trainprobe.gpu import catalogue
 from trainprobe.gpu.catalogue.cards import all_gpus, find_gpu, find_gpus
+from trainprobe.records.gpu import Gpu
 from trainprobe.units import format_size
 from trainprobe.userfiles import read_toml
 

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from trainprobe.data.trial import Target
 from trainprobe.errors import UsageError
 from trainprobe.job import Job
+from trainprobe.records.trial import Target
 from trainprobe.worker.jobs import loop
 from trainprobe.worker.jobs.batches import Noise, move, tensors_in
 from trainprobe.worker.jobs.flags import OPTIMIZERS, PRECISIONS, Flags

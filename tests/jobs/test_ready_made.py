@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
-from trainprobe.data.trial import Target
 from trainprobe.errors import UsageError
+from trainprobe.records.trial import Target
 from trainprobe.worker.jobs.flags import HF_TASKS, parse_flags
 from trainprobe.worker.jobs.hf_tasks import TASKS
 from trainprobe.worker.jobs.loading import load_job

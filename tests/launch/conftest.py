@@ -10,7 +10,7 @@ import sys
 del sys.path[0]
 import ast, json
 from trainprobe.worker.launch.run import run_target
-from trainprobe.trials.targets import parse_target
+from trainprobe.runner.targets import parse_target
 
 def mark(tree, filename):
     tree.body.insert(0, ast.parse("MARKED = True").body[0])

@@ -1,10 +1,10 @@
 import pytest
 
-from trainprobe.data.trial import Timing
 from trainprobe.questions import candidates
 from trainprobe.questions.plan import plan_all
 from trainprobe.questions.setup import Where, make_target
 from trainprobe.questions.wishes import read_wishes
+from trainprobe.records.trial import Timing
 
 # Programs here do not take time; they move the clock. So a plan for them has one right answer,
 # however busy the machine is.

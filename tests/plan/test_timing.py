@@ -5,10 +5,10 @@ from pytest import approx
 
 from trainprobe.analysis.pipeline import fed, scaled
 from trainprobe.analysis.seconds import Seconds
-from trainprobe.data.activity import Feed
 from trainprobe.questions.batch import Limits, search_all
 from trainprobe.questions.setup import Where, make_target
 from trainprobe.questions.timing import assess_timed
+from trainprobe.records.activity import Feed
 
 
 def timed(runner, target, gpu=None, cpus=None):

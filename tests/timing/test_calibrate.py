@@ -6,13 +6,13 @@ import pytest
 from command import trainprobe
 
 from trainprobe import UsageError, calibrate
-from trainprobe.data.trial import Target, Trial
 from trainprobe.gpu.catalogue.cards import find_gpu
 from trainprobe.gpu.timing.predict import predict
 from trainprobe.gpu.timing.probes import probe_backend, probe_operator
 from trainprobe.questions.assess import assess
 from trainprobe.questions.calibrate import calibration_trial, measure_into
 from trainprobe.questions.setup import Where, make_target
+from trainprobe.records.trial import Target, Trial
 
 SAMPLE = Path(__file__).with_name("sample_profile_v1.toml")
 CONVOLVES = """

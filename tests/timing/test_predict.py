@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from trainprobe.data.activity import Operator, TensorSpec
 from trainprobe.gpu.catalogue.cards import all_gpus, find_gpu
 from trainprobe.gpu.timing.predict import predict
+from trainprobe.records.activity import Operator, TensorSpec
 
 SIZES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainprobe.data.trial import Target
 from trainprobe.errors import UsageError
-from trainprobe.trials import memory
-from trainprobe.trials.connection import split_stream
-from trainprobe.trials.environment import worker_environment
+from trainprobe.records.trial import Target
+from trainprobe.runner import memory
+from trainprobe.runner.connection import split_stream
+from trainprobe.runner.environment import worker_environment
 from trainprobe.worker.channel import MARK
 from trainprobe.worker.preload import plan_imports
 

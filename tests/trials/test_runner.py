@@ -11,11 +11,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from trainprobe.data.trial import Trial
 from trainprobe.errors import UsageError
-from trainprobe.trials import memory
-from trainprobe.trials.runner import Runner
-from trainprobe.trials.targets import parse_target
+from trainprobe.records.trial import Trial
+from trainprobe.runner import memory
+from trainprobe.runner.runner import Runner
+from trainprobe.runner.targets import parse_target
 from trainprobe.worker.processes import is_alive
 
 TASKS = str(Path(__file__).parent)
@@ -195,7 +195,7 @@ def test_a_stopped_program_leaves_no_shared_memory(run):
 
 
 def test_without_fork_each_trial_is_a_fresh_process(run, monkeypatch):
-    monkeypatch.setattr("trainprobe.trials.runner.can_fork", lambda device: False)
+    monkeypatch.setattr("trainprobe.runner.runner.can_fork", lambda device: False)
     Path("pickle.py").write_text("raise SystemExit('the working folder hid the standard library')")
     with Runner() as fresh:
         record = run(DAEMON + PARTIAL + "os._exit(5)", using=fresh)
@@ -205,9 +205,9 @@ def test_without_fork_each_trial_is_a_fresh_process(run, monkeypatch):
 
 SUPERVISOR = """\
 import sys
-from trainprobe.data.trial import Trial
-from trainprobe.trials.runner import Runner
-from trainprobe.trials.targets import parse_target
+from trainprobe.records.trial import Trial
+from trainprobe.runner.runner import Runner
+from trainprobe.runner.targets import parse_target
 assert "torch" not in sys.modules
 with Runner(echo=lambda text: print(text, end="", flush=True)) as runner:
     runner.run(Trial(parse_target(["train.py"]), device="cpu", task="trial_tasks:launch"))

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from trainprobe.data.trial import Target
 from trainprobe.errors import UsageError
-from trainprobe.trials.targets import command_line, parse_target
+from trainprobe.records.trial import Target
+from trainprobe.runner.targets import command_line, parse_target
 
 
 @pytest.fixture(autouse=True)

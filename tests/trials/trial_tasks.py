@@ -2,8 +2,8 @@
 
 import threading
 
-from trainprobe.data.record import Record
 from trainprobe.errors import UsageError
+from trainprobe.records.record import Record
 from trainprobe.worker.launch.run import run_target
 
 channel = None  # for scripts that act as a task's hooks would

@@ -4,8 +4,8 @@ import gc
 
 import pytest
 
-from trainprobe.data.trial import Target, Trial
 from trainprobe.gpu.catalogue.cards import find_gpu
+from trainprobe.records.trial import Target, Trial
 from trainprobe.worker.devices.select import prepare
 
 

@@ -4,9 +4,9 @@ from typing import Literal
 
 from trainprobe.analysis.mode_code import code_for
 from trainprobe.analysis.ties import FEWEST_ROUNDS, quartiles, versus
-from trainprobe.data.bench import Recommendation, Row
-from trainprobe.data.modes import STRICT
-from trainprobe.data.timings import Contest, Timing
+from trainprobe.records.bench import Recommendation, Row
+from trainprobe.records.bench_trials import Contest, Timing
+from trainprobe.records.modes import STRICT
 
 _FP16_MAX = 65504.0
 _SAFE_HEADROOM = 4.0  # activations grow in training, and other inputs give larger ones

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from trainprobe.data.changes import Change, Unit
-from trainprobe.data.results import Fit, Result
-from trainprobe.data.wording import gpu_label
+from trainprobe.records.comparison import Change, Unit
+from trainprobe.records.results import Fit, Result
+from trainprobe.records.wording import gpu_label
 
 Figures = dict[tuple[str, str], tuple[Unit, Any]]  # by subject and name
 

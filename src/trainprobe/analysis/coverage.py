@@ -1,9 +1,9 @@
 """Says in words how much of the program a verdict is about, and what was assumed."""
 
 from trainprobe.analysis.peak import second_epoch
-from trainprobe.data.activity import Activity, Loop
-from trainprobe.data.record import Record
-from trainprobe.data.wording import count, listed
+from trainprobe.records.activity import Activity, Loop
+from trainprobe.records.record import Record
+from trainprobe.records.wording import count, listed
 
 _LISTED = 3
 

@@ -1,7 +1,7 @@
 """How far a real GPU's peak may be from the simulated one. docs/accuracy.md has the errors."""
 
 from trainprobe.analysis.peak import Peak
-from trainprobe.data.activity import Activity
+from trainprobe.records.activity import Activity
 
 RESERVED = 0.03  # buffers and orders of allocation that no rule knows
 FRAGMENTATION = 1 / 3  # which block is free depends on the addresses that the driver hands out

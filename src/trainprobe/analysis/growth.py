@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
-from trainprobe.data.activity import Activity, Allocation, Lap, Loop
-from trainprobe.data.results import Growth
+from trainprobe.records.activity import Activity, Allocation, Lap, Loop
+from trainprobe.records.results import Growth
 
 _EVIDENCE = 3  # consecutive rises
 

@@ -1,7 +1,7 @@
 """The lines that turn a mode on in the user's own program."""
 
-from trainprobe.data.modes import Mode
-from trainprobe.data.timings import Step
+from trainprobe.records.bench_trials import Step
+from trainprobe.records.modes import Mode
 
 _DTYPES = {"fp16": "torch.float16", "bf16": "torch.bfloat16"}
 

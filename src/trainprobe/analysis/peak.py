@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trainprobe.data.activity import Activity, Allocation, Lap, Span
-from trainprobe.data.results import PeakPhase, PhaseMemory, Share
+from trainprobe.records.activity import Activity, Allocation, Lap, Span
+from trainprobe.records.results import PeakPhase, PhaseMemory, Share
 
 CATEGORIES = ("weights", "gradients", "optimizer_state", "activations", "temporaries", "other")
 

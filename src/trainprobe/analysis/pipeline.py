@@ -4,8 +4,8 @@ import statistics
 from itertools import pairwise
 
 from trainprobe.analysis.seconds import Seconds
-from trainprobe.data.activity import Activity, Feed, Loop
-from trainprobe.data.results import Fit, InputPipeline
+from trainprobe.records.activity import Activity, Feed, Loop
+from trainprobe.records.results import Fit, InputPipeline
 from trainprobe.units import format_duration
 
 _SATURATED = 0.75  # of the cores; workers that keep fewer busy are waiting for something else

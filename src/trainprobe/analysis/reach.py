@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trainprobe.analysis.peak import find_peak, phase_table
-from trainprobe.data.activity import Activity
+from trainprobe.records.activity import Activity
 
 LARGEST = 1 << 24  # where a search without any other limit ends
 _SURE = 32  # times the size; programs that pad or round stay level over shorter stretches

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from trainprobe.data.bench import BenchResult, Comparison, Row
-from trainprobe.data.modes import Mode, parse_mode
+from trainprobe.records.bench import BenchResult, Comparison, Row
+from trainprobe.records.modes import Mode, parse_mode
 
 _MACHINE = {
     "device": "the device",

@@ -13,9 +13,9 @@ from itertools import pairwise
 from trainprobe.analysis import pipeline
 from trainprobe.analysis.seconds import Parts, Seconds, summed
 from trainprobe.analysis.ties import quartiles
-from trainprobe.data.activity import Activity, Lap, Loop, Reading
-from trainprobe.data.gpu import Gpu
 from trainprobe.gpu.timing.step import span_seconds
+from trainprobe.records.activity import Activity, Lap, Loop, Reading
+from trainprobe.records.gpu import Gpu
 
 # An allowance, not a measurement: a simulated checkpoint is mostly holes.
 _WRITING_A_BYTE = Seconds(1 / 2e9, 1 / 500e6, 1 / 150e6)

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple, get_args
 
-from trainprobe.data.check_trials import Kind, Mark, Snapshot, Timeline
-from trainprobe.data.checks import Check, Resume, Status
-from trainprobe.data.wording import count, listed
+from trainprobe.records.check_trials import Kind, Mark, Snapshot, Timeline
+from trainprobe.records.checks import Check, Resume, Status
+from trainprobe.records.wording import count, listed
 
 # A random state that differs is only a fault once it changes something else.
 _COMPARED = tuple(kind for kind in get_args(Kind) if kind != "random")

@@ -8,8 +8,8 @@ from trainprobe.analysis.budget import Schedule
 from trainprobe.analysis.pipeline import main_loader
 from trainprobe.analysis.replay import Replay, end_of
 from trainprobe.analysis.seconds import Parts, Seconds, mean, summed
-from trainprobe.data.activity import Activity, Lap, Loop, Reading
-from trainprobe.data.gpu import Gpu
+from trainprobe.records.activity import Activity, Lap, Loop, Reading
+from trainprobe.records.gpu import Gpu
 
 # Allowances for what the virtual GPU skips. They are not measurements.
 _STARTING_CUDA = Seconds(0.5, 2.0, 4.0)

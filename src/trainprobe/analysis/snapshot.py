@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainprobe.data.activity import Activity, Allocation
+from trainprobe.records.activity import Activity, Allocation
 
 
 def snapshot(activity: Activity) -> dict[str, Any]:

@@ -1,11 +1,11 @@
 """The predicted step time in a simulated answer."""
 
-from trainprobe.data.activity import Activity
-from trainprobe.data.gpu import Gpu
-from trainprobe.data.results import Fit, TimeShare
 from trainprobe.gpu.timing.rates import has_rates
 from trainprobe.gpu.timing.step import step_time
 from trainprobe.gpu.timing.work import is_unmodelled
+from trainprobe.records.activity import Activity
+from trainprobe.records.gpu import Gpu
+from trainprobe.records.results import Fit, TimeShare
 
 _LISTED_KINDS = 5
 

@@ -5,8 +5,8 @@ import statistics
 from collections import Counter
 
 from trainprobe.analysis.seconds import Seconds
-from trainprobe.data.plan import Stage
-from trainprobe.data.stage import Call, StageRun
+from trainprobe.records.plan import Stage
+from trainprobe.records.stage import Call, StageRun
 
 _STANDARD_ERRORS = 2
 _UNREPEATED = 0.5  # how far off a single timing is taken to be

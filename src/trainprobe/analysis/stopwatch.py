@@ -5,9 +5,9 @@ from itertools import pairwise
 
 from trainprobe.analysis.pipeline import main_loader
 from trainprobe.analysis.ties import quartiles
-from trainprobe.data.activity import Activity, Reading
-from trainprobe.data.results import Fit
 from trainprobe.gpu.timing.step import step_windows
+from trainprobe.records.activity import Activity, Reading
+from trainprobe.records.results import Fit
 
 _ENOUGH = 3  # steps; with more, the earliest is dropped as warm-up too
 _NOISY = 0.25  # the interquartile range, as a share of the median

@@ -3,8 +3,8 @@
 import bisect
 
 from trainprobe.analysis.peak import CATEGORIES, categorizer, from_census
-from trainprobe.data.activity import Activity
-from trainprobe.data.results import Timeline
+from trainprobe.records.activity import Activity
+from trainprobe.records.results import Timeline
 
 _SAMPLES = 300
 

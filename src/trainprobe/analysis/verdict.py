@@ -7,10 +7,10 @@ from trainprobe.analysis import peak as peaks
 from trainprobe.analysis.peak import Peak
 from trainprobe.analysis.speed import add_predicted_step
 from trainprobe.analysis.timeline import timeline
-from trainprobe.data.activity import Activity
-from trainprobe.data.record import Record
-from trainprobe.data.results import Fit, Growth
-from trainprobe.data.trial import Trial
+from trainprobe.records.activity import Activity
+from trainprobe.records.record import Record
+from trainprobe.records.results import Fit, Growth
+from trainprobe.records.trial import Trial
 from trainprobe.units import format_size
 
 _ENDLESS = 10**6  # steps; growth that leaves room for as many is only a warning

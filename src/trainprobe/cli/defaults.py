@@ -7,8 +7,8 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
+from trainprobe.records.wording import nearest
 from trainprobe.userfiles import read_toml
 
 _RIVALS = {"gpu": "device", "device": "gpu"}  # one that is typed overrides the other's default

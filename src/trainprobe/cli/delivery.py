@@ -11,11 +11,11 @@ from typing import NoReturn
 import typer
 from rich.text import Text
 
-from trainprobe.data.results import Result
 from trainprobe.errors import UsageError
+from trainprobe.records.results import Result
 from trainprobe.reports import formats, terminal
 from trainprobe.reports.blocks import Block, literal
-from trainprobe.trials.runner import Runner
+from trainprobe.runner.runner import Runner
 
 
 @dataclass

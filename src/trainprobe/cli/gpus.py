@@ -5,8 +5,8 @@ from json import dumps
 
 from trainprobe.cli import options
 from trainprobe.cli.delivery import Delivery, write
-from trainprobe.data.results import SCHEMA
 from trainprobe.gpu.catalogue.cards import all_gpus
+from trainprobe.records.results import SCHEMA
 from trainprobe.reports.gpus import describe_gpus
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from trainprobe.data.trial import Trial
 from trainprobe.questions.placeholder import with_flag
+from trainprobe.records.trial import Trial
 from trainprobe.worker.jobs.flags import parse_flags
 
 ASSUMPTION = "Accumulation was run over two batches, since further ones only repeat the second."

@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from trainprobe.data.results import Remedy
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpu
 from trainprobe.questions.assess import Assessment, assess
 from trainprobe.questions.remedies import REMEDIES, VERDICTS, Case, Tested
-from trainprobe.trials.runner import Runner
+from trainprobe.records.results import Remedy
+from trainprobe.runner.runner import Runner
 
 _SECONDS = 120.0  # for each GPU; no further remedy is begun after this
 

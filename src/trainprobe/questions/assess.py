@@ -10,13 +10,13 @@ from trainprobe.analysis.coverage import untaken_branches
 from trainprobe.analysis.peak import find_peak
 from trainprobe.analysis.stopwatch import add_measured_step
 from trainprobe.analysis.verdict import is_oom, judge
-from trainprobe.data.record import Record
-from trainprobe.data.results import Fit
-from trainprobe.data.trial import Target, Trial
-from trainprobe.data.wording import listed
 from trainprobe.questions import ranks
-from trainprobe.trials.runner import Runner
-from trainprobe.trials.targets import command_line
+from trainprobe.records.record import Record
+from trainprobe.records.results import Fit
+from trainprobe.records.trial import Target, Trial
+from trainprobe.records.wording import listed
+from trainprobe.runner.runner import Runner
+from trainprobe.runner.targets import command_line
 from trainprobe.version import __version__
 
 # Errors that a program raises when it has seen fewer batches than it expected.

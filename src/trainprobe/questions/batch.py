@@ -7,10 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from trainprobe.analysis import reach
-from trainprobe.data.batch import Batch, BatchResult, SizeTrial
-from trainprobe.data.results import Fit
-from trainprobe.data.trial import Target, Trial
-from trainprobe.data.world import World
 from trainprobe.errors import UsageError
 from trainprobe.questions import accumulation
 from trainprobe.questions.assess import about, assess
@@ -20,8 +16,12 @@ from trainprobe.questions.search import REAL_SHARE, Limits, Search, search
 from trainprobe.questions.setup import Settings, TargetLike, Where, check_epochs, make_target
 from trainprobe.questions.timing import add_timing
 from trainprobe.questions.worlds import Counts
-from trainprobe.trials.runner import Runner
-from trainprobe.trials.targets import command_line
+from trainprobe.records.batch import Batch, BatchResult, SizeTrial
+from trainprobe.records.results import Fit
+from trainprobe.records.trial import Target, Trial
+from trainprobe.records.world import World
+from trainprobe.runner.runner import Runner
+from trainprobe.runner.targets import command_line
 from trainprobe.units import format_size, parse_fraction
 from trainprobe.worker.jobs.flags import parse_flags
 

@@ -8,12 +8,6 @@ from typing import Any
 
 from trainprobe.analysis.bench import recommend, rows_of, warnings_about
 from trainprobe.analysis.regressions import Earlier, compare
-from trainprobe.data.bench import BenchResult
-from trainprobe.data.modes import parse_modes
-from trainprobe.data.record import Record
-from trainprobe.data.timings import CASES, Findings, Order, Status
-from trainprobe.data.trial import Target, Trial
-from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.local import local_accelerator
 from trainprobe.job import Job
@@ -21,7 +15,13 @@ from trainprobe.questions.assess import about
 from trainprobe.questions.earlier import read_earlier
 from trainprobe.questions.placeholder import has_placeholder
 from trainprobe.questions.setup import Settings, TargetLike, Where, make_target
-from trainprobe.trials.runner import Runner
+from trainprobe.records.bench import BenchResult
+from trainprobe.records.bench_trials import CASES, Findings, Order, Status
+from trainprobe.records.modes import parse_modes
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Target, Trial
+from trainprobe.records.wording import nearest
+from trainprobe.runner.runner import Runner
 from trainprobe.units import parse_duration, parse_fraction
 from trainprobe.worker.jobs.flags import parse_flags
 

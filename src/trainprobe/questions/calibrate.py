@@ -4,9 +4,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from trainprobe.data.calibration import CalibrateResult, Findings, Rate
-from trainprobe.data.gpu import Gpu, Timing
-from trainprobe.data.trial import Target, Trial
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpu
 from trainprobe.gpu.catalogue.local import local_accelerator
@@ -16,7 +13,10 @@ from trainprobe.gpu.timing.probes import probe_operator
 from trainprobe.gpu.timing.work import kernels_of
 from trainprobe.questions.assess import about
 from trainprobe.questions.setup import Where
-from trainprobe.trials.runner import Runner
+from trainprobe.records.calibration import CalibrateResult, Findings, Rate
+from trainprobe.records.gpu import Gpu, Timing
+from trainprobe.records.trial import Target, Trial
+from trainprobe.runner.runner import Runner
 
 _TASK = "trainprobe.worker.tasks.calibrate.task:calibrate"
 _TARGET = Target("job", "calibrate")

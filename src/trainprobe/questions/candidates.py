@@ -6,16 +6,16 @@ from trainprobe.analysis import reach
 from trainprobe.analysis.budget import Schedule, Work
 from trainprobe.analysis.schedule import Shape, schedule_of, shape_of
 from trainprobe.analysis.verdict import judge
-from trainprobe.data.activity import Activity
-from trainprobe.data.results import Fit
-from trainprobe.data.trial import Timing, Trial
 from trainprobe.questions.assess import Assessment, assess
 from trainprobe.questions.placeholder import has_placeholder, with_size
 from trainprobe.questions.search import Limits, search
 from trainprobe.questions.timing import add_timing, with_loader_timing
 from trainprobe.questions.wishes import Wishes
-from trainprobe.trials.runner import Runner
-from trainprobe.trials.startup import import_seconds
+from trainprobe.records.activity import Activity
+from trainprobe.records.results import Fit
+from trainprobe.records.trial import Timing, Trial
+from trainprobe.runner.runner import Runner
+from trainprobe.runner.startup import import_seconds
 
 _SLOWER_SIZES = 2  # to try, on the way down from the largest, before giving up on smaller ones
 _MEMORY_FIELDS = (

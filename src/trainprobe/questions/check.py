@@ -7,18 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trainprobe.data.check_trials import KEPT, Orders, Origin, Reloaded, Trained
-from trainprobe.data.checks import CHECKS, Check, CheckResult, combined
-from trainprobe.data.record import Record
-from trainprobe.data.trial import Target, Trial
-from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
 from trainprobe.questions import check_devices
 from trainprobe.questions.assess import about
 from trainprobe.questions.check_keep import Keep
 from trainprobe.questions.check_resume import check_resume
 from trainprobe.questions.setup import Settings, TargetLike, Where, make_target
-from trainprobe.trials.runner import Runner
+from trainprobe.records.check_trials import KEPT, Orders, Origin, Reloaded, Trained
+from trainprobe.records.checks import CHECKS, Check, CheckResult, combined
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Target, Trial
+from trainprobe.records.wording import nearest
+from trainprobe.runner.runner import Runner
 from trainprobe.worker.jobs.flags import parse_flags
 
 Names = str | Sequence[str]

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from trainprobe.data.record import Record
-from trainprobe.data.trial import Target, Trial
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpus
 from trainprobe.gpu.catalogue.local import local_accelerator
 from trainprobe.questions.setup import Where
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Target, Trial
 from trainprobe.worker.launch import sources
 
 _CARD = "a100-80gb"  # has native bf16 and every attention kernel

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.analysis.resume import Interruption
-from trainprobe.data.check_trials import Timeline
-from trainprobe.data.checks import Check, CheckResult
-from trainprobe.data.record import Record
-from trainprobe.data.trial import Trial
-from trainprobe.data.wording import count, listed
-from trainprobe.trials.runner import Runner
+from trainprobe.records.check_trials import Timeline
+from trainprobe.records.checks import Check, CheckResult
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Trial
+from trainprobe.records.wording import count, listed
+from trainprobe.runner.runner import Runner
 from trainprobe.worker.protect import guard
 
 _TASK = "trainprobe.worker.tasks.check.resume:follow"

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trainprobe.analysis.snapshot import snapshot
-from trainprobe.data.results import FitResult
-from trainprobe.data.trial import Trial
 from trainprobe.errors import UsageError
 from trainprobe.questions.advice import advise_all
 from trainprobe.questions.assess import Assessment, about
@@ -15,7 +13,9 @@ from trainprobe.questions.ranks import fewest_cards
 from trainprobe.questions.setup import Settings, TargetLike, Where, check_epochs, make_target
 from trainprobe.questions.timing import assess_timed
 from trainprobe.questions.worlds import Counts
-from trainprobe.trials.runner import Runner
+from trainprobe.records.results import FitResult
+from trainprobe.records.trial import Trial
+from trainprobe.runner.runner import Runner
 
 
 def fit(

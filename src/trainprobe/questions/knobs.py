@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from trainprobe.data.activity import Activity
-from trainprobe.data.trial import Target, Trial
 from trainprobe.questions.placeholder import with_flag, with_size
+from trainprobe.records.activity import Activity
+from trainprobe.records.trial import Target, Trial
 from trainprobe.worker.jobs.flags import parse_flags
 from trainprobe.worker.launch.sources import parse_target_source
 

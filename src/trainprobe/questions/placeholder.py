@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trainprobe.data.trial import Target
 from trainprobe.errors import UsageError
+from trainprobe.records.trial import Target
 
 _MARKS = ("{batch}", ":batch:")  # notebooks and PowerShell take braces for themselves
 

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from trainprobe.analysis.seconds import Seconds
-from trainprobe.data.plan import PlanResult
-from trainprobe.data.trial import Timing, Trial
 from trainprobe.questions.assess import about
 from trainprobe.questions.candidates import find_candidates
 from trainprobe.questions.recommend import Planner, rank
 from trainprobe.questions.setup import Settings, TargetLike, Where, make_target
 from trainprobe.questions.stages import time_stage
 from trainprobe.questions.wishes import Counts, Prices, Stages, Wishes, read_wishes
-from trainprobe.trials.runner import Runner
+from trainprobe.records.plan import PlanResult
+from trainprobe.records.trial import Timing, Trial
+from trainprobe.runner.runner import Runner
 
 THOROUGH = Timing(loader_seconds=2.0, step_seconds=3.0)
 

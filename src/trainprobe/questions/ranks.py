@@ -4,14 +4,14 @@ import os
 import re
 from dataclasses import replace
 
-from trainprobe.data.activity import Activity
-from trainprobe.data.record import Record
-from trainprobe.data.results import Fit, RankFit
-from trainprobe.data.trial import Trial
-from trainprobe.data.world import DEFAULT_NETWORK, Launch, World
 from trainprobe.questions.worlds import node_rank
-from trainprobe.trials.environment import visible_gpus
-from trainprobe.trials.runner import Runner
+from trainprobe.records.activity import Activity
+from trainprobe.records.record import Record
+from trainprobe.records.results import Fit, RankFit
+from trainprobe.records.trial import Trial
+from trainprobe.records.world import DEFAULT_NETWORK, Launch, World
+from trainprobe.runner.environment import visible_gpus
+from trainprobe.runner.runner import Runner
 
 _WORST_FIRST = ("oom", "unknown", "tight", "fits")
 _WINDING_UP_SECONDS = 330.0  # for the ranks' imports, and for the launcher to report a hang

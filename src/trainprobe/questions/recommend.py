@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from trainprobe.analysis.budget import Schedule, Work, least_work, most_work, round_up
 from trainprobe.analysis.seconds import Parts, Seconds
-from trainprobe.data.plan import Cell, Plan, Rank, Stage
-from trainprobe.data.results import Fit
-from trainprobe.data.wording import count
 from trainprobe.questions.candidates import Candidate
 from trainprobe.questions.ranks import global_batch
 from trainprobe.questions.wishes import Wishes, no_length
-from trainprobe.trials.targets import command_line
+from trainprobe.records.plan import Cell, Plan, Rank, Stage
+from trainprobe.records.results import Fit
+from trainprobe.records.wording import count
+from trainprobe.runner.targets import command_line
 from trainprobe.units import format_duration
 
 _ORDER = ("startup", "stages", "training", "input", "validation", "saving", "other", "finish")

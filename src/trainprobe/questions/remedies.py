@@ -4,16 +4,16 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from trainprobe.data.activity import Activity
-from trainprobe.data.trial import Trial
-from trainprobe.data.world import COLLECTIVE, World
 from trainprobe.gpu.catalogue.cards import all_gpus
 from trainprobe.questions.assess import Assessment, assess
 from trainprobe.questions.batch import cannot_shrink
 from trainprobe.questions.knobs import Knob, batch_knobs
 from trainprobe.questions.placeholder import with_flag
 from trainprobe.questions.search import Limits, search
-from trainprobe.trials.runner import Runner
+from trainprobe.records.activity import Activity
+from trainprobe.records.trial import Trial
+from trainprobe.records.world import COLLECTIVE, World
+from trainprobe.runner.runner import Runner
 from trainprobe.worker.jobs.flags import library_of, parse_flags
 
 VERDICTS = ("fits", "tight", "oom", "unknown")  # from the best

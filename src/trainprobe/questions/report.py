@@ -5,15 +5,15 @@ import os
 from typing import Any
 
 from trainprobe.analysis.changes import caveats, changes
-from trainprobe.data.batch import BatchResult
-from trainprobe.data.bench import BenchResult
-from trainprobe.data.calibration import CalibrateResult
-from trainprobe.data.changes import ReportResult
-from trainprobe.data.checks import CheckResult
-from trainprobe.data.decoding import Malformed, decode
-from trainprobe.data.plan import PlanResult
-from trainprobe.data.results import SCHEMA, FitResult, Result
 from trainprobe.errors import UsageError
+from trainprobe.records.batch import BatchResult
+from trainprobe.records.bench import BenchResult
+from trainprobe.records.calibration import CalibrateResult
+from trainprobe.records.checks import CheckResult
+from trainprobe.records.comparison import ReportResult
+from trainprobe.records.decoding import Malformed, decode
+from trainprobe.records.plan import PlanResult
+from trainprobe.records.results import SCHEMA, FitResult, Result
 from trainprobe.userfiles import read_text
 
 Source = Result | str | os.PathLike[str]

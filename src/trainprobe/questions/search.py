@@ -8,15 +8,15 @@ from dataclasses import dataclass, field, replace
 from trainprobe.analysis import reach
 from trainprobe.analysis.sizes import Outcome, Probe, bracket, next_size
 from trainprobe.analysis.verdict import judge
-from trainprobe.data.activity import Activity
-from trainprobe.data.batch import Limit
-from trainprobe.data.record import Record
-from trainprobe.data.trial import Trial
 from trainprobe.errors import UsageError
 from trainprobe.questions.accumulation import accumulating
 from trainprobe.questions.assess import Assessment, assess
 from trainprobe.questions.placeholder import with_size
-from trainprobe.trials.runner import Runner
+from trainprobe.records.activity import Activity
+from trainprobe.records.batch import Limit
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Trial
+from trainprobe.runner.runner import Runner
 
 REAL_SHARE = 0.95  # a measured verdict has no margin of its own, and no two real runs are alike
 _FIXED = ("weights", "optimizer_state", "context")

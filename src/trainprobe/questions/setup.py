@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 
 import cloudpickle
 
-from trainprobe.data.trial import Target, Trial
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpus
 from trainprobe.gpu.catalogue.local import local_accelerator
 from trainprobe.job import Job
 from trainprobe.questions.worlds import Counts, make_worlds, parallel_target
-from trainprobe.trials.targets import parse_target
+from trainprobe.records.trial import Target, Trial
+from trainprobe.runner.targets import parse_target
 from trainprobe.units import parse_duration, parse_size
 from trainprobe.worker.protect import guard
 

@@ -1,13 +1,13 @@
 """How many samples does a preparation stage make, and in how long?"""
 
 from trainprobe.analysis.stages import failures, plan_stage
-from trainprobe.data.plan import Stage
-from trainprobe.data.record import Record
-from trainprobe.data.stage import StageRun
-from trainprobe.data.trial import Target, Trial
 from trainprobe.errors import UsageError
 from trainprobe.questions.wishes import StageWish
-from trainprobe.trials.runner import Runner
+from trainprobe.records.plan import Stage
+from trainprobe.records.record import Record
+from trainprobe.records.stage import StageRun
+from trainprobe.records.trial import Target, Trial
+from trainprobe.runner.runner import Runner
 
 
 def time_stage(

@@ -7,11 +7,11 @@ from itertools import pairwise
 
 from trainprobe.analysis.pipeline import add_input, feed_of, main_loader
 from trainprobe.analysis.stopwatch import add_measured_step
-from trainprobe.data.activity import Activity
-from trainprobe.data.trial import Timing, Trial
 from trainprobe.errors import UsageError
 from trainprobe.questions.assess import Assessment, assess
-from trainprobe.trials.runner import Runner
+from trainprobe.records.activity import Activity
+from trainprobe.records.trial import Timing, Trial
+from trainprobe.runner.runner import Runner
 
 GLANCE = Timing(loader_seconds=0.4, step_seconds=0.4, steps_only=True)
 

@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from trainprobe.data.trial import Target, Trial
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpus
 from trainprobe.questions.placeholder import has_placeholder, with_size
 from trainprobe.questions.timing import check_cpus
+from trainprobe.records.trial import Target, Trial
 from trainprobe.units import parse_duration
 from trainprobe.worker.launch.sources import job_library
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trainprobe.data.trial import Target
-from trainprobe.data.world import World
 from trainprobe.errors import UsageError
+from trainprobe.records.trial import Target
+from trainprobe.records.world import World
 
 Counts = int | str | Sequence[int] | None
 

@@ -3,8 +3,8 @@
 import textwrap
 from collections.abc import Iterator
 
-from trainprobe.data.batch import Batch, BatchResult
-from trainprobe.data.wording import count
+from trainprobe.records.batch import Batch, BatchResult
+from trainprobe.records.wording import count
 from trainprobe.reports import common
 from trainprobe.reports.blocks import Answer, Block, Code, Curve, Note, Notes, Point, Table, Toned
 from trainprobe.reports.common import TONES, digits, size, toned

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from trainprobe.data.bench import BenchResult, Comparison, Recommendation, Row
+from trainprobe.records.bench import BenchResult, Comparison, Recommendation, Row
 from trainprobe.reports import common
 from trainprobe.reports.blocks import (
     Answer,

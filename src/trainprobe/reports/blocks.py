@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from trainprobe.data.results import Timeline
+from trainprobe.records.results import Timeline
 
 Tone = Literal["good", "warn", "bad", "unsure", "quiet", "strong", ""]
 

@@ -2,7 +2,7 @@
 
 import shlex
 
-from trainprobe.data.calibration import CalibrateResult
+from trainprobe.records.calibration import CalibrateResult
 from trainprobe.reports.blocks import Answer, Block, Note, Notes, Table
 from trainprobe.reports.common import size, warnings
 from trainprobe.units import format_duration

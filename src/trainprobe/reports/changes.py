@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from trainprobe.data.changes import Change, ReportResult
-from trainprobe.data.wording import count
+from trainprobe.records.comparison import Change, ReportResult
+from trainprobe.records.wording import count
 from trainprobe.reports import common
 from trainprobe.reports.blocks import Answer, Block, Notes, Table, Toned
 

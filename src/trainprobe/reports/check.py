@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from trainprobe.data.checks import CheckResult, Export, Probe
+from trainprobe.records.checks import CheckResult, Export, Probe
 from trainprobe.reports import common
 from trainprobe.reports.blocks import Answer, Block, Note, Notes, Table, Tone
 from trainprobe.reports.common import TONES, duration, size, toned

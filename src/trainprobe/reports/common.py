@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from trainprobe.data.results import Result
-from trainprobe.data.wording import listed
+from trainprobe.records.results import Result
+from trainprobe.records.wording import listed
 from trainprobe.reports.blocks import Block, Code, Note, Tone, Toned
 from trainprobe.units import format_duration, format_size
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from trainprobe.data.results import Fit, FitResult, InputPipeline, Share
+from trainprobe.records.results import Fit, FitResult, InputPipeline, Share
 from trainprobe.reports import common
 from trainprobe.reports.blocks import (
     Answer,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
-from trainprobe.data.results import Result
+from trainprobe.records.results import Result
 from trainprobe.reports import html, markdown, terminal
 from trainprobe.reports.batch import describe_batch
 from trainprobe.reports.bench import describe_bench

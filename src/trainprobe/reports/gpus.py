@@ -1,6 +1,6 @@
 """The answer of `gpus`."""
 
-from trainprobe.data.gpu import Gpu
+from trainprobe.records.gpu import Gpu
 from trainprobe.reports.blocks import Block, Paragraph, Table
 from trainprobe.reports.common import size
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from trainprobe.data.plan import Cell, Plan, PlanResult, Rank, Stage
-from trainprobe.data.wording import count
+from trainprobe.records.plan import Cell, Plan, PlanResult, Rank, Stage
+from trainprobe.records.wording import count
 from trainprobe.reports import common
 from trainprobe.reports import fit as fit_report
 from trainprobe.reports.blocks import Answer, Block, Code, Note, Notes, Table, Toned

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from trainprobe.data.plan import Rank
-from trainprobe.data.results import Fit
-from trainprobe.data.wording import gpu_label
+from trainprobe.records.plan import Rank
+from trainprobe.records.results import Fit
+from trainprobe.records.wording import gpu_label
 from trainprobe.reports.blocks import Block, Paragraph, Table
 from trainprobe.reports.common import digits, duration, size, toned
 

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from trainprobe.data.record import Record
-from trainprobe.data.trial import Trial
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Trial
 from trainprobe.worker.launch.shutdown import flush_streams
 
 MARK = b"\0trainprobe\0"  # begins a notice in the stream that also carries the output

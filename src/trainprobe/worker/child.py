@@ -10,9 +10,9 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from trainprobe.data.record import Record
-from trainprobe.data.trial import Trial
 from trainprobe.errors import UsageError
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Trial
 from trainprobe.worker.channel import Channel, Request, notify
 from trainprobe.worker.protect import guard
 

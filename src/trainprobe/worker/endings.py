@@ -5,7 +5,7 @@ import re
 import signal
 from dataclasses import dataclass
 
-from trainprobe.data.record import Ending
+from trainprobe.records.record import Ending
 from trainprobe.worker.launch.frames import is_own_file, is_user_file
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)

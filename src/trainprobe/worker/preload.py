@@ -9,7 +9,7 @@ import contextlib
 import os
 from dataclasses import dataclass, field
 
-from trainprobe.data.trial import Target
+from trainprobe.records.trial import Target
 from trainprobe.worker.launch import sources
 
 _WITH_TORCH = {

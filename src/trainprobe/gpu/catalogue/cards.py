@@ -10,9 +10,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from trainprobe.data.gpu import Gpu
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.description import describe_gpu, field_of
+from trainprobe.records.gpu import Gpu
 from trainprobe.userfiles import read_toml
 
 _SCHEMA = 1

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from trainprobe.data.gpu import Gpu
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.measurements import read_timings, read_workspaces
+from trainprobe.records.gpu import Gpu
 from trainprobe.units import format_size, parse_duration, parse_size
 
 

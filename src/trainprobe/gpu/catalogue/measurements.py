@@ -5,8 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from trainprobe.data.gpu import Gpu, Timing, Workspace
 from trainprobe.errors import UsageError
+from trainprobe.records.gpu import Gpu, Timing, Workspace
 
 _RANKS = {"matmul": 3, "convolution": 4, "attention": 3, "add": 1, "upload": 1, "launch": 1}
 _PRECISIONS = ("fp32", "tf32", "fp16", "bf16")

@@ -6,12 +6,12 @@ from typing import Literal
 
 import torch
 
-from trainprobe.data.activity import Guess, Operator
-from trainprobe.data.gpu import Gpu
-from trainprobe.data.world import World
 from trainprobe.gpu.allocator.config import cublas_workspace_bytes
 from trainprobe.gpu.device.backend import DEVICE, Unsupported
 from trainprobe.gpu.device.ledger import Held, Ledger
+from trainprobe.records.activity import Guess, Operator
+from trainprobe.records.gpu import Gpu
+from trainprobe.records.world import World
 
 
 class _PerThread(threading.local):

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainprobe.data.activity import Operator
-from trainprobe.data.world import COLLECTIVE, DEFAULT_NETWORK
 from trainprobe.gpu.device import backend, values
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.tensors import BLANK, buffer_of, is_virtual
+from trainprobe.records.activity import Operator
+from trainprobe.records.world import COLLECTIVE, DEFAULT_NETWORK
 from trainprobe.units import format_size
 
 NCCL_BYTES = 512 << 20  # for each communicator

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainprobe.data.world import World
 from trainprobe.gpu.device import collectives
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.libraries import parallel
+from trainprobe.records.world import World
 
 # The devices that a group serves decide where its object collectives put their bytes.
 _STAND_INS = {"standin": ["cuda"], "standin_with_cpu": ["cpu", "cuda"]}

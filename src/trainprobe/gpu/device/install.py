@@ -2,7 +2,6 @@
 
 import torch
 
-from trainprobe.data.gpu import Gpu
 from trainprobe.gpu.device import (
     attention,
     autocast,
@@ -24,6 +23,7 @@ from trainprobe.gpu.device import (
 )
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.libraries import native
+from trainprobe.records.gpu import Gpu
 
 # Read before the disguise replaces them: the architectures that this build has kernels for.
 BUILD_ARCHITECTURES: list[str] = (

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import torch
 
-from trainprobe.data.activity import Allocation, Reading, Role, SegmentChange, Site
 from trainprobe.gpu.allocator.caching import Block, CachingAllocator, OutOfMemory
 from trainprobe.gpu.allocator.config import AllocatorConfig
+from trainprobe.records.activity import Allocation, Reading, Role, SegmentChange, Site
 from trainprobe.units import format_size
 
 Held = tuple[Block, Allocation]

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainprobe.data.activity import Operator
 from trainprobe.gpu.device.backend import Op
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.tensors import Layout
 from trainprobe.gpu.operators import kinds, scratch, shapes
+from trainprobe.records.activity import Operator
 
 _Tensor = torch.Tensor
 _DEVICE_MISMATCH = (

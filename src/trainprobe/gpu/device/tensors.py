@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainprobe.data.activity import TensorSpec
 from trainprobe.gpu.device.backend import DEVICE, on_cpu_kernel
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.ledger import Held
+from trainprobe.records.activity import TensorSpec
 
 BLANK = object()  # the contents of memory that nothing has written
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from trainprobe.data.activity import Operator
 from trainprobe.gpu.device import hollow, host, plausible, values
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.execute import execute
 from trainprobe.gpu.device.tensors import Layout, buffer_of, new_tensor
+from trainprobe.records.activity import Operator
 
 aten = torch.ops.aten
 

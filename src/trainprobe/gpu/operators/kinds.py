@@ -2,7 +2,7 @@
 
 import math
 
-from trainprobe.data.activity import Operator, TensorSpec
+from trainprobe.records.activity import Operator, TensorSpec
 
 MATRIX_PRODUCTS = {
     f"aten::{name}"

@@ -2,7 +2,7 @@
 
 import math
 
-from trainprobe.data.activity import TensorSpec
+from trainprobe.records.activity import TensorSpec
 
 
 def nbytes(tensor: TensorSpec) -> int:

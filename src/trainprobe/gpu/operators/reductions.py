@@ -9,8 +9,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from trainprobe.data.activity import TensorSpec
-from trainprobe.data.gpu import Gpu
+from trainprobe.records.activity import TensorSpec
+from trainprobe.records.gpu import Gpu
 
 _BLOCK_THREADS = 512
 _WARP = 32

@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trainprobe.data.activity import Operator, TensorSpec
 from trainprobe.gpu.operators import kinds, reductions, workspace
 from trainprobe.gpu.operators.layouts import is_channels_last, is_dense, is_dense_in, nbytes
+from trainprobe.records.activity import Operator, TensorSpec
 from trainprobe.units import round_up
 
 _INDEX = 8  # bytes

@@ -11,9 +11,9 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from trainprobe.data.activity import Operator
 from trainprobe.gpu.catalogue.measurements import workspace_share
 from trainprobe.gpu.device.card import card
+from trainprobe.records.activity import Operator
 from trainprobe.units import round_up
 
 _SMALLEST = 1 << 20  # the step after this is a kernel that needs none

@@ -4,8 +4,8 @@ This is the textbook ring: a latency for each hop, and the bytes over the slowes
 here has been checked against a measurement.
 """
 
-from trainprobe.data.activity import Operator
-from trainprobe.data.gpu import Gpu
+from trainprobe.records.activity import Operator
+from trainprobe.records.gpu import Gpu
 
 LAUNCH_SECONDS = 2e-5
 

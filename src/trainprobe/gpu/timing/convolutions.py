@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from trainprobe.data.activity import Operator, TensorSpec
-from trainprobe.data.gpu import Gpu
 from trainprobe.gpu.timing.kernels import Kernel, Setting, count, is_channels_last, size
 from trainprobe.gpu.timing.products import tiled
 from trainprobe.gpu.timing.streaming import copy_of
+from trainprobe.records.activity import Operator, TensorSpec
+from trainprobe.records.gpu import Gpu
 from trainprobe.units import round_up
 
 _FUSED_WINOGRAD_PENALTY = 1.5  # its transforms run on the same units as its products

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from trainprobe.data.activity import Operator
-from trainprobe.data.gpu import Gpu
 from trainprobe.gpu.timing import rates
 from trainprobe.gpu.timing.kernels import Kernel, Setting, inputs
 from trainprobe.gpu.timing.work import kernels_of
+from trainprobe.records.activity import Operator
+from trainprobe.records.gpu import Gpu
 
 _TRANSFERS = ("trainprobe::upload", "trainprobe::download")
 # Their results' shapes depend on values, which the host has to wait for.

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from trainprobe.data.activity import Operator, TensorSpec
-from trainprobe.data.gpu import Gpu
+from trainprobe.records.activity import Operator, TensorSpec
+from trainprobe.records.gpu import Gpu
 
 
 class Kernel(NamedTuple):

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from trainprobe.data.activity import Operator
-from trainprobe.data.gpu import Gpu
-from trainprobe.data.results import Bound
-from trainprobe.data.world import COLLECTIVE
 from trainprobe.gpu.timing.collectives import LAUNCH_SECONDS, collective_seconds
 from trainprobe.gpu.timing.costs import Cost, Costs
 from trainprobe.gpu.timing.probes import measured_scales
 from trainprobe.gpu.timing.rates import fitted_constants, has_rates
+from trainprobe.records.activity import Operator
+from trainprobe.records.gpu import Gpu
+from trainprobe.records.results import Bound
+from trainprobe.records.world import COLLECTIVE
 
 # Factors of doubt, by judgement, for what the measurements hardly cover.
 _HOST_SPREAD = 1.7  # the speed of the CPU beside the card

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from statistics import geometric_mean
 from typing import Any
 
-from trainprobe.data.activity import Operator, TensorSpec
-from trainprobe.data.gpu import Gpu, Timing
 from trainprobe.gpu.timing.costs import Costs, scale_name
 from trainprobe.gpu.timing.kernels import Setting
 from trainprobe.gpu.timing.rates import fitted_constants
 from trainprobe.gpu.timing.work import kernels_of
+from trainprobe.records.activity import Operator, TensorSpec
+from trainprobe.records.gpu import Gpu, Timing
 
 DTYPES = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 HEAD_SIZE = 64

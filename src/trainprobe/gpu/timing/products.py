@@ -3,9 +3,9 @@
 import functools
 import math
 
-from trainprobe.data.activity import Operator, TensorSpec
 from trainprobe.gpu.timing.kernels import Kernel, Setting, count, inputs, size
 from trainprobe.gpu.timing.streaming import copy_of
+from trainprobe.records.activity import Operator, TensorSpec
 from trainprobe.units import round_up
 
 # Tiles of the output that the libraries choose from, each with its cost per element.

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainprobe.data.gpu import Gpu
 from trainprobe.gpu.timing.kernels import Kernel
+from trainprobe.records.gpu import Gpu
 from trainprobe.userfiles import read_toml
 
 CONSTANTS_FILE = Path(__file__).with_name("constants.toml")

@@ -3,10 +3,10 @@
 from itertools import pairwise
 from typing import NamedTuple
 
-from trainprobe.data.activity import Activity
-from trainprobe.data.gpu import Gpu
 from trainprobe.gpu.timing.predict import Prediction, Timeline
 from trainprobe.gpu.timing.rates import has_rates
+from trainprobe.records.activity import Activity
+from trainprobe.records.gpu import Gpu
 
 
 class Window(NamedTuple):

@@ -2,7 +2,6 @@
 
 import math
 
-from trainprobe.data.activity import Operator, TensorSpec
 from trainprobe.gpu.timing.kernels import (
     Kernel,
     Setting,
@@ -13,6 +12,7 @@ from trainprobe.gpu.timing.kernels import (
     is_dense,
     size,
 )
+from trainprobe.records.activity import Operator, TensorSpec
 from trainprobe.units import round_up
 
 _TENSORS_IN_A_LAUNCH = 48  # of a foreach kernel

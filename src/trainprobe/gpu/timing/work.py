@@ -4,9 +4,9 @@ import functools
 import re
 from collections.abc import Callable
 
-from trainprobe.data.activity import Operator
 from trainprobe.gpu.timing import convolutions, products, streaming
 from trainprobe.gpu.timing.kernels import Kernel, Setting
+from trainprobe.records.activity import Operator
 
 Rule = Callable[[Operator, Setting], list[Kernel]]
 

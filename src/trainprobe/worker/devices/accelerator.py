@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.data.activity import Activity, Reading
+from trainprobe.records.activity import Activity, Reading
 from trainprobe.worker.devices.base import Device
 
 # The driver only says how much is in use altogether. Of what is in use at the start, up to this

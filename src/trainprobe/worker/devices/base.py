@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.data.activity import Activity, Reading, Role, Site
+from trainprobe.records.activity import Activity, Reading, Role, Site
 from trainprobe.worker.devices.clock import Clock
 
 Where = Callable[[], tuple[Site | None, str]]

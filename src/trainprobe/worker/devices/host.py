@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import psutil
 import torch
 
-from trainprobe.data.activity import Activity, Reading, Role
+from trainprobe.records.activity import Activity, Reading, Role
 from trainprobe.worker.devices.base import Device, stored_parts
 from trainprobe.worker.devices.tracking import TensorTracker
 

@@ -4,8 +4,8 @@ import importlib
 
 import torch
 
-from trainprobe.data.trial import Trial
 from trainprobe.errors import UsageError
+from trainprobe.records.trial import Trial
 from trainprobe.worker.devices.accelerator import Accelerator
 from trainprobe.worker.devices.base import Device
 from trainprobe.worker.devices.host import Cpu, Mps

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from trainprobe.data.activity import Activity, Reading, Role
-from trainprobe.data.world import World
 from trainprobe.gpu.device import distributed, limits
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.tensors import buffer_of, is_virtual
+from trainprobe.records.activity import Activity, Reading, Role
+from trainprobe.records.world import World
 from trainprobe.worker.devices.base import Device, Where, stored_parts
 from trainprobe.worker.devices.switches import backend_switches
 

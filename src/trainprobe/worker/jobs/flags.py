@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
+from trainprobe.records.wording import nearest
 
 LIBRARIES = ("torchvision", "timm", "hf")
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp16-true", "bf16-true")

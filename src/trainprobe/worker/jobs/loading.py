@@ -12,10 +12,10 @@ from types import ModuleType
 
 import cloudpickle
 
-from trainprobe.data.trial import Target
-from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
 from trainprobe.job import Job
+from trainprobe.records.trial import Target
+from trainprobe.records.wording import nearest
 from trainprobe.worker.jobs.flags import Flags, library_of
 from trainprobe.worker.jobs.vision import timm_job, torchvision_job
 from trainprobe.worker.launch.settings import apply_settings, check_settings

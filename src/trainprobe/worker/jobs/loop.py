@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from trainprobe.data.trial import Target
+from trainprobe.records.trial import Target
 from trainprobe.worker.jobs.flags import library_of, parse_flags
 from trainprobe.worker.jobs.loading import load_job
 from trainprobe.worker.jobs.training import State, build_state, infer, make_batch, train_step

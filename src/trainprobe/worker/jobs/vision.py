@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
 from trainprobe.job import Job
+from trainprobe.records.wording import nearest
 from trainprobe.worker.jobs.batches import Noise
 from trainprobe.worker.jobs.flags import Flags, refuse
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch.multiprocessing
 
-from trainprobe.data.world import World
 from trainprobe.errors import UsageError
+from trainprobe.records.world import World
 
 
 def spawn_in_place(world: World | None) -> None:

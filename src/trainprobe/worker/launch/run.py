@@ -17,8 +17,8 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any, Literal
 
-from trainprobe.data.trial import Target
 from trainprobe.errors import UsageError
+from trainprobe.records.trial import Target
 from trainprobe.worker.launch import magics
 from trainprobe.worker.launch.frames import format_traceback, is_own_file
 from trainprobe.worker.launch.imports import (

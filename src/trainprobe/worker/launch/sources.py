@@ -7,7 +7,7 @@ import sys
 import warnings
 from importlib.machinery import ModuleSpec, PathFinder
 
-from trainprobe.data.trial import Target
+from trainprobe.records.trial import Target
 from trainprobe.worker.launch.notebook import read_cells
 
 LIBRARIES = ("torchvision", "timm", "hf")  # the prefixes of ready-made jobs

@@ -1,6 +1,6 @@
 """Shares one device's readings among everyone who wants the peak of their own interval."""
 
-from trainprobe.data.activity import Reading
+from trainprobe.records.activity import Reading
 from trainprobe.worker.devices.base import Device
 
 

@@ -2,7 +2,7 @@
 
 import time
 
-from trainprobe.data.activity import Activity, Phase, Span
+from trainprobe.records.activity import Activity, Phase, Span
 from trainprobe.worker.devices.base import Device
 from trainprobe.worker.observe.gauge import Gauge
 from trainprobe.worker.observe.places import Places

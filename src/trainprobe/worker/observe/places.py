@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from trainprobe.data.activity import Site
+from trainprobe.records.activity import Site
 from trainprobe.worker.launch.frames import is_own_file, is_user_file
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprobe.data.activity import Activity, Failure, Loop, Phase, Reading
+from trainprobe.records.activity import Activity, Failure, Loop, Phase, Reading
 from trainprobe.worker.devices.base import Device
 from trainprobe.worker.observe.gauge import Gauge
 from trainprobe.worker.observe.models import Stock

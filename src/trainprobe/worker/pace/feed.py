@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from trainprobe.data.activity import Feed
+from trainprobe.records.activity import Feed
 from trainprobe.worker.pace.batches import shapes
 
 # Batches that are read ahead stay in shared memory, with a file descriptor for each tensor.

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, default_collate
 
-from trainprobe.data.activity import Loop, Reading
+from trainprobe.records.activity import Loop, Reading
 from trainprobe.worker.observe import current
 from trainprobe.worker.pace import subclasses
 from trainprobe.worker.pace.batches import Extremes

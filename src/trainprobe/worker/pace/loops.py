@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import nullcontext
 from typing import Any
 
-from trainprobe.data.activity import Loop, Reading, Visit
+from trainprobe.records.activity import Loop, Reading, Visit
 from trainprobe.worker.observe import current
 from trainprobe.worker.pace.batches import shapes
 from trainprobe.worker.pace.pacer import Pass

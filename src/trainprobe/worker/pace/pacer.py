@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from trainprobe.data.activity import Activity, Lap, Loop
-from trainprobe.data.trial import Timing
+from trainprobe.records.activity import Activity, Lap, Loop
+from trainprobe.records.trial import Timing
 from trainprobe.worker.observe.gauge import Gauge
 
 UPDATES = 3  # optimizer state first meets activations in the second

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from trainprobe.data.record import Record
-from trainprobe.data.trial import Timing, Trial
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Timing, Trial
 from trainprobe.worker.changes import hooked, weights
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.devices.select import open_device

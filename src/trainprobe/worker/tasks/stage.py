@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainprobe.data.record import Record
-from trainprobe.data.stage import Call, StageRun
-from trainprobe.data.trial import Trial
-from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
+from trainprobe.records.record import Record
+from trainprobe.records.stage import Call, StageRun
+from trainprobe.records.trial import Trial
+from trainprobe.records.wording import nearest
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.jobs.loading import import_file
 

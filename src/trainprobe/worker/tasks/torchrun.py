@@ -19,10 +19,10 @@ from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import static_tcp_rendezvous
 
-from trainprobe.data.record import Ending, Record
-from trainprobe.data.trial import Trial
-from trainprobe.data.world import Launch
 from trainprobe.errors import UsageError
+from trainprobe.records.record import Ending, Record
+from trainprobe.records.trial import Trial
+from trainprobe.records.world import Launch
 from trainprobe.worker import endings
 from trainprobe.worker.channel import STACK_SIGNAL, Channel, Mailbox
 from trainprobe.worker.processes import python_command

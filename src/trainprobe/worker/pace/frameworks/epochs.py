@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from trainprobe.data.activity import Loop, Reading
+from trainprobe.records.activity import Loop, Reading
 from trainprobe.worker.pace.pacer import Pass
 
 

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from trainprobe.data.trial import Target
+from trainprobe.records.trial import Target
 from trainprobe.worker.jobs.batches import map_leaves, tensors_in
 from trainprobe.worker.launch.run import Outcome, run_target
 from trainprobe.worker.tasks.bench.live import Arguments

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from trainprobe.data.modes import Mode, parse_modes
+from trainprobe.records.modes import Mode, parse_modes
 
 # Instructions that multiply 16-bit floats, as cpuinfo and Linux name them.
 _CPU_FEATURES = {

@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
-from trainprobe.data.modes import STRICT
-from trainprobe.data.timings import REFERENCE, Contest
+from trainprobe.records.bench_trials import REFERENCE, Contest
+from trainprobe.records.modes import STRICT
 from trainprobe.worker.jobs.batches import tensors_in
 from trainprobe.worker.tasks.bench import accuracy, costs
 from trainprobe.worker.tasks.bench.accuracy import Outputs

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import torch
 
-from trainprobe.data.modes import Mode
-from trainprobe.data.record import Record
-from trainprobe.data.timings import Contest, Findings, Order, Timing
-from trainprobe.data.trial import Trial
 from trainprobe.errors import UsageError
+from trainprobe.records.bench_trials import Contest, Findings, Order, Timing
+from trainprobe.records.modes import Mode
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Trial
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.devices.select import open_device
 from trainprobe.worker.launch.frames import format_traceback

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from trainprobe.data.activity import Activity
-from trainprobe.data.timings import Contest, Timing
 from trainprobe.gpu.timing.predict import predict
+from trainprobe.records.activity import Activity
+from trainprobe.records.bench_trials import Contest, Timing
 from trainprobe.worker.tasks.bench import costs
 from trainprobe.worker.tasks.bench.session import Session
 from trainprobe.worker.tasks.bench.switches import Lane

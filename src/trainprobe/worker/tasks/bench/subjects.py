@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprobe.data.timings import Step
 from trainprobe.errors import UsageError
 from trainprobe.job import Job
+from trainprobe.records.bench_trials import Step
 from trainprobe.worker.jobs.batches import Noise, map_leaves, tensors_in
 from trainprobe.worker.jobs.flags import Flags
 from trainprobe.worker.jobs.losses import own_loss

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from trainprobe.data.modes import Mode
+from trainprobe.records.modes import Mode
 
 T = TypeVar("T")
 

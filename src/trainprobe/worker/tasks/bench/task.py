@@ -6,11 +6,11 @@ from functools import partial
 
 import torch
 
-from trainprobe.data.modes import STRICT
-from trainprobe.data.record import Record
-from trainprobe.data.timings import Contest, Timing
-from trainprobe.data.trial import Target, Trial
 from trainprobe.errors import UsageError
+from trainprobe.records.bench_trials import Contest, Timing
+from trainprobe.records.modes import STRICT
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Target, Trial
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.jobs.flags import library_of, parse_flags
 from trainprobe.worker.jobs.loading import load_job

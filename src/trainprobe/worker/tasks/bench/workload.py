@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprobe.data.modes import Mode
+from trainprobe.records.modes import Mode
 from trainprobe.worker.jobs import training
 from trainprobe.worker.jobs.batches import CHANNELS_LAST, map_leaves, move, tensors_in
 from trainprobe.worker.jobs.training import WEIGHT_DTYPES, State

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from trainprobe.data.gpu import Workspace
 from trainprobe.gpu.timing.probes import DTYPES, HEAD_SIZE
+from trainprobe.records.gpu import Workspace
 
 _LAYERS = 64  # in the chain that shows what launching costs
 _BLOCKS = 7

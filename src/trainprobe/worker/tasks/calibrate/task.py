@@ -8,12 +8,12 @@ from typing import Any
 import psutil
 import torch
 
-from trainprobe.data.activity import Activity
-from trainprobe.data.calibration import Findings
-from trainprobe.data.gpu import Gpu, Timing, Workspace
-from trainprobe.data.modes import parse_mode
-from trainprobe.data.record import Record
-from trainprobe.data.trial import Trial
+from trainprobe.records.activity import Activity
+from trainprobe.records.calibration import Findings
+from trainprobe.records.gpu import Gpu, Timing, Workspace
+from trainprobe.records.modes import parse_mode
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Trial
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.devices.base import Device
 from trainprobe.worker.devices.select import open_device

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from trainprobe.data.check_trials import KEPT, Orders
-from trainprobe.data.checks import Check, Export, ExportCase, Status
-from trainprobe.data.wording import count, listed
+from trainprobe.records.check_trials import KEPT, Orders
+from trainprobe.records.checks import Check, Export, ExportCase, Status
+from trainprobe.records.wording import count, listed
 from trainprobe.worker.tasks.check import cases, exporters
 from trainprobe.worker.tasks.check.axes import Axis, Inputs, Sizes
 from trainprobe.worker.tasks.check.exporters import TITLES, Flat, Runtime

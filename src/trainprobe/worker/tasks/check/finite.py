@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainprobe.data.checks import Check
-from trainprobe.data.wording import count
+from trainprobe.records.checks import Check
+from trainprobe.records.wording import count
 from trainprobe.worker.hooks.events import Events, Listener
 from trainprobe.worker.tasks.check.census import flawed_loss, weights_of
 from trainprobe.worker.tasks.check.values import flaw, largest, tensors

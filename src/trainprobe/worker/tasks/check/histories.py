@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainprobe.data.check_trials import Mark
+from trainprobe.records.check_trials import Mark
 from trainprobe.worker.hooks.events import Events, Listener
 from trainprobe.worker.tasks.check import census
 from trainprobe.worker.tasks.check.values import NARROW, dense, largest, mark

@@ -13,9 +13,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from trainprobe.data.check_trials import Origin
-from trainprobe.data.record import Record
-from trainprobe.data.trial import Trial
+from trainprobe.records.check_trials import Origin
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Trial
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.hooks.events import Listener
 from trainprobe.worker.tasks.check.census import flawed_loss

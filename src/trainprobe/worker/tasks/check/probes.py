@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainprobe.data.checks import Probe
+from trainprobe.records.checks import Probe
 from trainprobe.worker.jobs.training import compute_loss, make_batch
 from trainprobe.worker.tasks.check import census
 from trainprobe.worker.tasks.check.axes import LONGEST_TRIED, Axis, Inputs, holds_tokens

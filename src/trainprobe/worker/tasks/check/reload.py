@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from trainprobe.data.check_trials import KEPT, Mark, SavedModel
-from trainprobe.data.checks import Check, Reload, Status
-from trainprobe.data.wording import listed
+from trainprobe.records.check_trials import KEPT, Mark, SavedModel
+from trainprobe.records.checks import Check, Reload, Status
+from trainprobe.records.wording import listed
 from trainprobe.units import format_size
 from trainprobe.worker.hooks.events import Events
 from trainprobe.worker.tasks.check import census

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprobe.data.check_trials import Reloaded, SavedModel
-from trainprobe.data.record import Record
-from trainprobe.data.trial import Trial
+from trainprobe.records.check_trials import Reloaded, SavedModel
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Trial
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.hooks.events import Listener
 from trainprobe.worker.tasks.check import census, reload

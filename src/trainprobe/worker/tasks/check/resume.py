@@ -17,9 +17,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainprobe.data.check_trials import Kind, Mark, Snapshot, Timeline
-from trainprobe.data.record import Record
-from trainprobe.data.trial import Trial
+from trainprobe.records.check_trials import Kind, Mark, Snapshot, Timeline
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Trial
 from trainprobe.when_imported import when_imported
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.hooks.events import Listener

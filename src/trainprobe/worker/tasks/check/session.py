@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from trainprobe.data.activity import Activity
-from trainprobe.data.check_trials import Orders
-from trainprobe.data.record import Record
-from trainprobe.data.trial import Target, Trial
+from trainprobe.records.activity import Activity
+from trainprobe.records.check_trials import Orders
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Target, Trial
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.child import failure
 from trainprobe.worker.devices.select import open_device

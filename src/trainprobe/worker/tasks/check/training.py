@@ -12,11 +12,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainprobe.data.check_trials import KEPT, Trained
-from trainprobe.data.checks import Check, Probe, combined
-from trainprobe.data.record import Record
-from trainprobe.data.trial import Trial
-from trainprobe.data.wording import listed
+from trainprobe.records.check_trials import KEPT, Trained
+from trainprobe.records.checks import Check, Probe, combined
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Trial
+from trainprobe.records.wording import listed
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.child import failure
 from trainprobe.worker.hooks.events import Listener

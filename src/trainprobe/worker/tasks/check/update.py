@@ -3,8 +3,8 @@
 from collections import defaultdict
 from fnmatch import fnmatchcase
 
-from trainprobe.data.checks import Check, TensorFault
-from trainprobe.data.wording import count, listed
+from trainprobe.records.checks import Check, TensorFault
+from trainprobe.records.wording import count, listed
 from trainprobe.worker.tasks.check import census
 from trainprobe.worker.tasks.check.histories import ENOUGH_MOVED, Histories, History
 from trainprobe.worker.tasks.check.values import NARROW, dtype_name, mark

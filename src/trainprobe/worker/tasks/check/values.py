@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.data.check_trials import Mark
+from trainprobe.records.check_trials import Mark
 from trainprobe.worker.devices.base import local_part
 
 NARROW = (torch.float16, torch.bfloat16)

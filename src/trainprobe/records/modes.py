@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainprobe.data.wording import nearest
 from trainprobe.errors import UsageError
+from trainprobe.records.wording import nearest
 
 PRECISIONS = ("fp32", "default", "tf32", "fp16", "bf16", "fp16-true", "bf16-true")
 SWITCHES = ("autotune", "channels-last", "compile")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainprobe.data.modes import Mode
+from trainprobe.records.modes import Mode
 
 CASES = ("conv64", "unet128", "matmul", "attention")
 REFERENCE = -1  # stands for the strict fp32 pass where a mode's position is expected

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from trainprobe.data.gpu import Gpu
-from trainprobe.data.world import World
+from trainprobe.records.gpu import Gpu
+from trainprobe.records.world import World
 
 
 @dataclass(frozen=True)

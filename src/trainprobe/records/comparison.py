@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainprobe.data.results import Result
+from trainprobe.records.results import Result
 
 Unit = Literal["bytes", "seconds", "count", "outcome"]
 

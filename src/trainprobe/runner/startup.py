@@ -6,9 +6,9 @@ import subprocess
 import tempfile
 import time
 
-from trainprobe.data.trial import Trial
-from trainprobe.trials.environment import worker_environment
-from trainprobe.trials.runner import can_fork
+from trainprobe.records.trial import Trial
+from trainprobe.runner.environment import worker_environment
+from trainprobe.runner.runner import can_fork
 from trainprobe.worker.preload import plan_imports, preload
 from trainprobe.worker.processes import python_command
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import psutil
 
-from trainprobe.data.record import Record
-from trainprobe.data.trial import Trial
-from trainprobe.trials.connection import Connection
-from trainprobe.trials.memory import MemoryWatch
-from trainprobe.trials.output import Output
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Trial
+from trainprobe.runner.connection import Connection
+from trainprobe.runner.memory import MemoryWatch
+from trainprobe.runner.output import Output
 from trainprobe.worker import endings
 from trainprobe.worker.channel import STACK_SIGNAL, Mailbox
 from trainprobe.worker.processes import kill_descendants, kill_group

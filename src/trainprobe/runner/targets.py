@@ -8,8 +8,8 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from trainprobe.data.trial import Target
 from trainprobe.errors import UsageError
+from trainprobe.records.trial import Target
 from trainprobe.worker.launch import sources
 from trainprobe.worker.launch.notebook import read_cells
 from trainprobe.worker.launch.settings import check_settings

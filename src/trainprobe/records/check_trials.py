@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from trainprobe.data.checks import CHECKS, Check, CheckResult, Probe, Reload
+from trainprobe.records.checks import CHECKS, Check, CheckResult, Probe, Reload
 
 KEPT = "kept"  # the folder, in a scratch, of the files that --keep copies
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainprobe.data.results import Result
-from trainprobe.data.timings import Status, Step
+from trainprobe.records.bench_trials import Status, Step
+from trainprobe.records.results import Result
 
 Standing = Literal["baseline", "faster", "slower", "tie"]
 

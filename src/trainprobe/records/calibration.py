@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from trainprobe.data.gpu import Gpu, Timing, Workspace
-from trainprobe.data.results import Result
+from trainprobe.records.gpu import Gpu, Timing, Workspace
+from trainprobe.records.results import Result
 
 
 @dataclass

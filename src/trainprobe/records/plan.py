@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainprobe.data.results import Fit, Result, Verdict
+from trainprobe.records.results import Fit, Result, Verdict
 
 
 @dataclass

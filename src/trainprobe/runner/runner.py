@@ -10,12 +10,12 @@ import tempfile
 import threading
 from pathlib import Path
 
-from trainprobe.data.record import Record
-from trainprobe.data.trial import Trial
 from trainprobe.errors import UsageError
-from trainprobe.trials.connection import Connection
-from trainprobe.trials.environment import worker_environment
-from trainprobe.trials.watch import Listener, Watch
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Trial
+from trainprobe.runner.connection import Connection
+from trainprobe.runner.environment import worker_environment
+from trainprobe.runner.follow import Listener, Watch
 from trainprobe.worker.channel import Mailbox, Request
 from trainprobe.worker.preload import Plan, plan_imports
 from trainprobe.worker.protect import guard
