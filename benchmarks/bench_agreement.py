@@ -12,8 +12,8 @@ import time
 import torch
 from torch.utils.benchmark import Timer
 
-from trainprobe.questions.bench import answer, make_order, make_question, make_trials
-from trainprobe.questions.setup import Where
+from trainprobe.commands.bench.command import answer, make_order, make_question, make_trials
+from trainprobe.commands.options.setup import Where
 from trainprobe.records.modes import STRICT
 from trainprobe.runner.runner import Runner
 from trainprobe.worker.tasks.bench.cases import BUILT_IN

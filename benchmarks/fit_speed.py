@@ -5,8 +5,8 @@ import time
 
 from measure import EXAMPLES, HERE, fit, process, report
 
-from trainprobe.questions.assess import assess
-from trainprobe.questions.setup import Where, make_target
+from trainprobe.commands.options.setup import Where, make_target
+from trainprobe.commands.verdict.assess import assess
 from trainprobe.runner.runner import Runner
 
 GIB = 1 << 30

@@ -4,8 +4,8 @@ import resource
 import time
 from pathlib import Path
 
-from trainprobe.questions.assess import assess
-from trainprobe.questions.setup import Where, make_target
+from trainprobe.commands.options.setup import Where, make_target
+from trainprobe.commands.verdict.assess import assess
 from trainprobe.runner.runner import Runner
 from trainprobe.units import format_size
 

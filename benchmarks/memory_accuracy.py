@@ -16,8 +16,8 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import mean
 
-from trainprobe.questions.assess import assess
-from trainprobe.questions.setup import Where, make_target
+from trainprobe.commands.options.setup import Where, make_target
+from trainprobe.commands.verdict.assess import assess
 from trainprobe.records.results import Fit
 from trainprobe.records.trial import Trial
 from trainprobe.runner.runner import Runner

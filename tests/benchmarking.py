@@ -1,7 +1,7 @@
 """Asks bench's question on the shared runner, with the shortest timing."""
 
-from trainprobe.questions.bench import answer, make_order, make_question, make_trials
-from trainprobe.questions.setup import Where
+from trainprobe.commands.bench.command import answer, make_order, make_question, make_trials
+from trainprobe.commands.options.setup import Where
 
 
 def ask(runner, target, inputs=(), *, gpu=None, tolerance=0.01, timeout=120, **order):

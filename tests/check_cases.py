@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainprobe.questions.check import Wishes, answer, prepare
-from trainprobe.questions.check_keep import Keep
-from trainprobe.questions.setup import Where, make_target
+from trainprobe.commands.check.command import Wishes, answer, prepare
+from trainprobe.commands.check.keep import Keep
+from trainprobe.commands.options.setup import Where, make_target
 from trainprobe.records.checks import CHECKS
 
 SCRIPTS = Path(__file__).parent / "check" / "scripts"

@@ -8,14 +8,14 @@ from trainprobe.job import Job
 from trainprobe.version import __version__
 
 if TYPE_CHECKING:
+    from trainprobe.commands.batch.command import batch
+    from trainprobe.commands.bench.command import bench
+    from trainprobe.commands.calibrate.command import calibrate
+    from trainprobe.commands.check.command import check
+    from trainprobe.commands.fit.command import fit
+    from trainprobe.commands.plan.command import plan
+    from trainprobe.commands.report.command import report
     from trainprobe.gpu.catalogue.cards import all_gpus as gpus
-    from trainprobe.questions.batch import batch
-    from trainprobe.questions.bench import bench
-    from trainprobe.questions.calibrate import calibrate
-    from trainprobe.questions.check import check
-    from trainprobe.questions.fit import fit
-    from trainprobe.questions.plan import plan
-    from trainprobe.questions.report import report
 
 __all__ = [
     "Job",
@@ -33,14 +33,14 @@ __all__ = [
 
 # Workers and their children import this package too, and need none of these.
 _LAZY = {
-    "batch": "trainprobe.questions.batch:batch",
-    "bench": "trainprobe.questions.bench:bench",
-    "calibrate": "trainprobe.questions.calibrate:calibrate",
-    "check": "trainprobe.questions.check:check",
-    "fit": "trainprobe.questions.fit:fit",
+    "batch": "trainprobe.commands.batch.command:batch",
+    "bench": "trainprobe.commands.bench.command:bench",
+    "calibrate": "trainprobe.commands.calibrate.command:calibrate",
+    "check": "trainprobe.commands.check.command:check",
+    "fit": "trainprobe.commands.fit.command:fit",
     "gpus": "trainprobe.gpu.catalogue.cards:all_gpus",
-    "plan": "trainprobe.questions.plan:plan",
-    "report": "trainprobe.questions.report:report",
+    "plan": "trainprobe.commands.plan.command:plan",
+    "report": "trainprobe.commands.report.command:report",
 }
 
 

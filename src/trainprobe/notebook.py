@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from trainprobe.questions.report import report
+from trainprobe.commands.report.command import report
 
 
 def register(shell: Any) -> None:

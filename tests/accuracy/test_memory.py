@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from trainprobe.questions.assess import assess
+from trainprobe.commands.verdict.assess import assess
 
 SCRIPT = Path(__file__).resolve().parents[2] / "benchmarks" / "memory_accuracy.py"
 benchmark = SimpleNamespace(**runpy.run_path(str(SCRIPT)))

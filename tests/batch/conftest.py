@@ -1,6 +1,6 @@
 import pytest
 
-from trainprobe.questions.setup import Where, make_target
+from trainprobe.commands.options.setup import Where, make_target
 
 
 @pytest.fixture

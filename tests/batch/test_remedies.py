@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from trainprobe.questions.advice import advise
-from trainprobe.questions.assess import assess
-from trainprobe.questions.knobs import batch_knobs
-from trainprobe.questions.remedies import Case, leaner_optimizer, smaller_batch
-from trainprobe.questions.setup import Where, make_target
+from trainprobe.commands.fit.advice import advise
+from trainprobe.commands.fit.knobs import batch_knobs
+from trainprobe.commands.fit.remedies import Case, leaner_optimizer, smaller_batch
+from trainprobe.commands.options.setup import Where, make_target
+from trainprobe.commands.verdict.assess import assess
 from trainprobe.records.activity import Activity, Loop, Reading
 
 SOURCE = textwrap.dedent("""

@@ -3,10 +3,10 @@
 import pytest
 
 from trainprobe import UsageError
-from trainprobe.questions.assess import assess
-from trainprobe.questions.batch import Limits, check_target, search_all
-from trainprobe.questions.fit import assess_all
-from trainprobe.questions.placeholder import with_size
+from trainprobe.commands.batch.command import Limits, check_target, search_all
+from trainprobe.commands.fit.command import assess_all
+from trainprobe.commands.options.placeholder import with_size
+from trainprobe.commands.verdict.assess import assess
 from trainprobe.records.trial import Target
 
 # About 8 MiB for each sample, so a batch of some tens fills 1 GiB.

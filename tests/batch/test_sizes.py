@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainprobe.analysis.sizes import Probe, bracket, next_size
+from trainprobe.commands.search.sizes import Probe, bracket, next_size
 
 
 def run(probe, sizes=range(1, 2**24)):

@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from trainprobe import UsageError
-from trainprobe.analysis.bench import recommend, rows_of
-from trainprobe.analysis.regressions import compare
-from trainprobe.questions.earlier import read_earlier
+from trainprobe.commands.bench.baseline import read_earlier
+from trainprobe.commands.bench.description import bench_csv
+from trainprobe.commands.bench.regressions import compare
+from trainprobe.commands.bench.rows import recommend, rows_of
 from trainprobe.records.bench import BenchResult
 from trainprobe.records.bench_trials import Contest, Timing
 from trainprobe.records.modes import parse_mode
-from trainprobe.reports import markdown
-from trainprobe.reports.bench import bench_csv
-from trainprobe.reports.spreadsheet import to_csv
+from trainprobe.render import markdown
+from trainprobe.render.spreadsheet import to_csv
 
 HERE = Path(__file__).parent
 ROW = {"case": "conv64", "mode": "fp32", "batch_size": 1, "ms_per_batch": 1.0}

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from trainprobe.analysis.ties import FEWEST_ROUNDS, quartiles, versus
+from trainprobe.ties import FEWEST_ROUNDS, quartiles, versus
 from trainprobe.worker.tasks.bench.timer import Stopwatch, interleave
 
 NOISES = {

@@ -5,8 +5,8 @@ from benchmarking import ask, by_mode
 from command import EXAMPLES
 
 from trainprobe import UsageError
-from trainprobe.questions.bench import answer, make_order, make_question, make_trials
-from trainprobe.questions.setup import Where
+from trainprobe.commands.bench.command import answer, make_order, make_question, make_trials
+from trainprobe.commands.options.setup import Where
 
 SETUP = """
     import torch

@@ -5,9 +5,9 @@ from check_cases import FAULTS, MPS, Case, after
 from command import trainprobe
 
 from trainprobe import UsageError, check
-from trainprobe.questions.check_devices import named_devices
-from trainprobe.questions.check_keep import Keep
-from trainprobe.questions.setup import make_target
+from trainprobe.commands.check.devices import named_devices
+from trainprobe.commands.check.keep import Keep
+from trainprobe.commands.options.setup import make_target
 from trainprobe.records.checks import CHECKS, Check, CheckResult
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from trainprobe.analysis.resume import Interruption, distance
+from trainprobe.commands.check.resume_comparison import Interruption, distance
 from trainprobe.records.check_trials import Mark, Timeline
 
 

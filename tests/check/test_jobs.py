@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from trainprobe import Job, UsageError
-from trainprobe.questions.check import Wishes, answer, prepare
-from trainprobe.questions.check_keep import Keep
-from trainprobe.questions.setup import Where, make_target
+from trainprobe.commands.check.command import Wishes, answer, prepare
+from trainprobe.commands.check.keep import Keep
+from trainprobe.commands.options.setup import Where, make_target
 
 JOBS = """
     import torch

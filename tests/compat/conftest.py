@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from trainprobe.questions.assess import assess
-from trainprobe.questions.setup import Where, make_target
+from trainprobe.commands.options.setup import Where, make_target
+from trainprobe.commands.verdict.assess import assess
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from trainprobe.questions.assess import assess
-from trainprobe.questions.setup import Where, make_target
+from trainprobe.commands.options.setup import Where, make_target
+from trainprobe.commands.verdict.assess import assess
 
 
 @pytest.fixture(scope="session")

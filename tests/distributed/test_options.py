@@ -1,9 +1,9 @@
 import pytest
 
+from trainprobe.commands.options.setup import Where, make_target
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpus
 from trainprobe.gpu.timing.collectives import collective_seconds
-from trainprobe.questions.setup import Where, make_target
 from trainprobe.records.activity import Operator
 from trainprobe.records.world import COLLECTIVE
 from trainprobe.runner.environment import visible_gpus

@@ -2,14 +2,14 @@
 
 import pytest
 
+from trainprobe.commands.batch.command import Limits, search_all
+from trainprobe.commands.describe.ranks import batches
+from trainprobe.commands.fit.remedies import Case, sharding
+from trainprobe.commands.options.setup import Where, make_target
+from trainprobe.commands.plan.command import plan_all
+from trainprobe.commands.plan.options import read_wishes
 from trainprobe.errors import UsageError
-from trainprobe.questions.batch import Limits, search_all
-from trainprobe.questions.plan import plan_all
-from trainprobe.questions.remedies import Case, sharding
-from trainprobe.questions.setup import Where, make_target
-from trainprobe.questions.wishes import read_wishes
 from trainprobe.records.trial import Timing
-from trainprobe.reports.ranks import batches
 
 DDP = """
     import os, sys, torch, torch.distributed as dist

@@ -1,7 +1,7 @@
 import pytest
 
-from trainprobe.questions.assess import assess
-from trainprobe.questions.setup import Where, make_target
+from trainprobe.commands.options.setup import Where, make_target
+from trainprobe.commands.verdict.assess import assess
 
 # 16 MiB of weights. A batch of n takes 4 KiB a sample at the input, and 8 KiB in between.
 PREAMBLE = """

@@ -3,9 +3,9 @@
 import pytest
 from command import EXAMPLES
 
+from trainprobe.commands.options.setup import Where, make_target
+from trainprobe.commands.verdict.assess import assess
 from trainprobe.gpu.catalogue.local import local_accelerator
-from trainprobe.questions.assess import assess
-from trainprobe.questions.setup import Where, make_target
 
 pytestmark = [
     pytest.mark.gpu,

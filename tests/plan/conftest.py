@@ -1,9 +1,9 @@
 import pytest
 
-from trainprobe.questions import candidates
-from trainprobe.questions.plan import plan_all
-from trainprobe.questions.setup import Where, make_target
-from trainprobe.questions.wishes import read_wishes
+from trainprobe.commands.options.setup import Where, make_target
+from trainprobe.commands.plan import candidates
+from trainprobe.commands.plan.command import plan_all
+from trainprobe.commands.plan.options import read_wishes
 from trainprobe.records.trial import Timing
 
 # Programs here do not take time; they move the clock. So a plan for them has one right answer,

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainprobe import UsageError, plan
-from trainprobe.analysis.budget import Schedule, Work, least_work, most_work, round_up
-from trainprobe.analysis.seconds import Parts, Seconds
+from trainprobe.commands.plan.budget import Schedule, Work, least_work, most_work, round_up
+from trainprobe.commands.speed.seconds import Parts, Seconds
 from trainprobe.units import format_duration, parse_duration
 
 times = st.floats(1e-4, 100).map(lambda seconds: Seconds(seconds / 2, seconds, seconds * 1.3))

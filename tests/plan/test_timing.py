@@ -3,11 +3,11 @@
 import pytest
 from pytest import approx
 
-from trainprobe.analysis.pipeline import fed, scaled
-from trainprobe.analysis.seconds import Seconds
-from trainprobe.questions.batch import Limits, search_all
-from trainprobe.questions.setup import Where, make_target
-from trainprobe.questions.timing import assess_timed
+from trainprobe.commands.batch.command import Limits, search_all
+from trainprobe.commands.options.setup import Where, make_target
+from trainprobe.commands.speed.pipeline import fed, scaled
+from trainprobe.commands.speed.seconds import Seconds
+from trainprobe.commands.speed.timed import assess_timed
 from trainprobe.records.activity import Feed
 
 

@@ -6,12 +6,12 @@ import pytest
 from command import trainprobe
 
 from trainprobe import UsageError, calibrate
+from trainprobe.commands.calibrate.command import calibration_trial, measure_into
+from trainprobe.commands.options.setup import Where, make_target
+from trainprobe.commands.verdict.assess import assess
 from trainprobe.gpu.catalogue.cards import find_gpu
 from trainprobe.gpu.timing.predict import predict
 from trainprobe.gpu.timing.probes import probe_backend, probe_operator
-from trainprobe.questions.assess import assess
-from trainprobe.questions.calibrate import calibration_trial, measure_into
-from trainprobe.questions.setup import Where, make_target
 from trainprobe.records.trial import Target, Trial
 
 SAMPLE = Path(__file__).with_name("sample_profile_v1.toml")

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from trainprobe.commands.options.setup import Where, make_target
+from trainprobe.commands.verdict.assess import assess
 from trainprobe.gpu.catalogue.cards import find_gpu
 from trainprobe.gpu.timing import rates, work
 from trainprobe.gpu.timing.kernels import Setting
 from trainprobe.gpu.timing.step import span_seconds, step_time
-from trainprobe.questions.assess import assess
-from trainprobe.questions.setup import Where, make_target
 
 MODEL = """
     import torch

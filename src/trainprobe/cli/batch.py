@@ -6,9 +6,9 @@ from typer import Option
 
 from trainprobe.cli import options
 from trainprobe.cli.delivery import Delivery
-from trainprobe.questions.batch import check_target, search_all
-from trainprobe.questions.search import Limits
-from trainprobe.questions.setup import Where, make_target
+from trainprobe.commands.batch.command import check_target, search_all
+from trainprobe.commands.options.setup import Where, make_target
+from trainprobe.commands.search.search import Limits
 from trainprobe.units import parse_fraction
 
 

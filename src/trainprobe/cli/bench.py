@@ -6,9 +6,15 @@ from typer import Option
 
 from trainprobe.cli import options
 from trainprobe.cli.delivery import Delivery, write
-from trainprobe.questions.bench import TOLERANCE, answer, make_order, make_question, make_trials
-from trainprobe.questions.setup import Where
-from trainprobe.reports.bench import bench_csv
+from trainprobe.commands.bench.command import (
+    TOLERANCE,
+    answer,
+    make_order,
+    make_question,
+    make_trials,
+)
+from trainprobe.commands.bench.description import bench_csv
+from trainprobe.commands.options.setup import Where
 
 
 def command(

@@ -6,7 +6,7 @@ from typer import Option
 
 from trainprobe.cli import options
 from trainprobe.cli.delivery import Delivery
-from trainprobe.questions.calibrate import calibration_trial, destination, measure_into
+from trainprobe.commands.calibrate.command import calibration_trial, destination, measure_into
 
 
 def command(

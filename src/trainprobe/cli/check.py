@@ -6,9 +6,9 @@ from typer import Option
 
 from trainprobe.cli import options
 from trainprobe.cli.delivery import Delivery
-from trainprobe.questions.check import Wishes, answer, prepare
-from trainprobe.questions.check_keep import Keep
-from trainprobe.questions.setup import Where, make_target
+from trainprobe.commands.check.command import Wishes, answer, prepare
+from trainprobe.commands.check.keep import Keep
+from trainprobe.commands.options.setup import Where, make_target
 
 Names = list[str] | None
 

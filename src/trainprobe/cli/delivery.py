@@ -11,10 +11,11 @@ from typing import NoReturn
 import typer
 from rich.text import Text
 
+from trainprobe.commands import formats
 from trainprobe.errors import UsageError
 from trainprobe.records.results import Result
-from trainprobe.reports import formats, terminal
-from trainprobe.reports.blocks import Block, literal
+from trainprobe.render import terminal
+from trainprobe.render.blocks import Block, literal
 from trainprobe.runner.runner import Runner
 
 

@@ -6,10 +6,10 @@ from typer import Option
 
 from trainprobe.cli import options
 from trainprobe.cli.delivery import Delivery, write
-from trainprobe.questions.advice import advise_all
-from trainprobe.questions.fit import assess_all, fit_result, pickled_snapshot, with_stacks
-from trainprobe.questions.setup import Where, make_target
-from trainprobe.reports.fit import describe_fit, describe_remedies
+from trainprobe.commands.fit.advice import advise_all
+from trainprobe.commands.fit.command import assess_all, fit_result, pickled_snapshot, with_stacks
+from trainprobe.commands.fit.description import describe_fit, describe_remedies
+from trainprobe.commands.options.setup import Where, make_target
 
 
 def command(

@@ -6,9 +6,9 @@ from typer import Option
 
 from trainprobe.cli import options
 from trainprobe.cli.delivery import Delivery
-from trainprobe.questions.plan import plan_all
-from trainprobe.questions.setup import Where, make_target
-from trainprobe.questions.wishes import read_wishes
+from trainprobe.commands.options.setup import Where, make_target
+from trainprobe.commands.plan.command import plan_all
+from trainprobe.commands.plan.options import read_wishes
 
 
 def command(

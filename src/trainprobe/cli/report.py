@@ -6,8 +6,8 @@ from typer import Argument, Option
 
 from trainprobe.cli import options
 from trainprobe.cli.delivery import Delivery
-from trainprobe.questions.report import report
-from trainprobe.reports.formats import describe
+from trainprobe.commands.formats import describe
+from trainprobe.commands.report.command import report
 
 
 def command(

@@ -198,7 +198,7 @@ class FitResult(Result):
 
 def _formats() -> Any:
     """Reports depend on this module, so it reaches them only when a caller asks."""
-    return importlib.import_module("trainprobe.reports.formats")
+    return importlib.import_module("trainprobe.commands.formats")
 
 
 def _finite(value: Any) -> Any:

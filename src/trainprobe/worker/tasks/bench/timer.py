@@ -7,7 +7,7 @@ import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trainprobe.analysis.ties import FEWEST_ROUNDS
+from trainprobe.ties import FEWEST_ROUNDS
 
 Clock = Callable[[], float]
 Turn = Callable[[], float | None]  # one block's seconds per call; None drops out

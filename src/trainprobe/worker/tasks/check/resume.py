@@ -1,6 +1,6 @@
 """The trials of the `resume` check: note the whole training state before each optimizer step.
 
-analysis/resume.py compares what they find.
+commands/check/resume_comparison.py compares what they find.
 """
 
 import gc

@@ -1,0 +1,1 @@
+"""The supervisor's side of each command. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Which precision and backend settings are fastest?"""

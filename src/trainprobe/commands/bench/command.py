@@ -1,0 +1,244 @@
+"""Which precision and backend settings are fastest, and what do they cost in accuracy?"""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trainprobe.commands.bench.baseline import read_earlier
+from trainprobe.commands.bench.regressions import Earlier, compare
+from trainprobe.commands.bench.rows import recommend, rows_of, warnings_about
+from trainprobe.commands.options.placeholder import has_placeholder
+from trainprobe.commands.options.setup import Settings, TargetLike, Where, make_target
+from trainprobe.commands.verdict.assess import about
+from trainprobe.errors import UsageError
+from trainprobe.gpu.catalogue.local import local_accelerator
+from trainprobe.job import Job
+from trainprobe.records.bench import BenchResult
+from trainprobe.records.bench_trials import CASES, Findings, Order, Status
+from trainprobe.records.modes import parse_modes
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Target, Trial
+from trainprobe.records.wording import nearest
+from trainprobe.runner.runner import Runner
+from trainprobe.units import parse_duration, parse_fraction
+from trainprobe.worker.jobs.flags import parse_flags
+
+TOLERANCE = 0.01
+
+_TASK = "trainprobe.worker.tasks.bench.task:bench"
+_MODE_FLAGS = ("--precision", "--channels-last", "--cudnn-benchmark")
+
+
+@dataclass(frozen=True)
+class Question:
+    """Everything that was asked, checked."""
+
+    trials: list[Trial]
+    tolerance: float = TOLERANCE
+    earlier: Earlier | None = None
+    fail_slower: float | None = None
+
+
+def bench(
+    target: TargetLike | Callable[..., Any] | None = None,
+    inputs: Any = (),
+    *,
+    gpu: str | Sequence[str] | None = None,
+    device: str | None = None,
+    modes: str | Sequence[str] | None = None,
+    batch_sizes: str | int | Sequence[int] | None = None,
+    train: bool | None = None,
+    tolerance: str | float = TOLERANCE,
+    duration: str | float = 1.0,
+    compare: str | os.PathLike[str] | None = None,
+    fail_slower: str | float | None = None,
+    set: Settings = (),
+    timeout: str | float = 600,
+) -> BenchResult:
+    """Time the target in several modes, and recommend the fastest within `tolerance`.
+
+    For a module or a callable, `inputs` is a tensor, a tuple of arguments or a dict of keyword
+    arguments; a worker process times a copy. For any other target it is the command line's
+    arguments. Without a target, the built-in cases are timed.
+    """
+    order = make_order(modes, batch_sizes, train, duration)
+    trials = make_trials(target, inputs, set, order, Where(gpu, device, timeout=timeout))
+    question = make_question(trials, tolerance, compare, fail_slower)
+    with Runner() as runner:
+        return answer(runner, question)
+
+
+def make_order(
+    modes: str | Sequence[str] | None = None,
+    batch_sizes: str | int | Sequence[int] | None = None,
+    train: bool | None = None,
+    duration: str | float = 1.0,
+) -> Order:
+    seconds = parse_duration(duration)
+    if not 0 < seconds < math.inf:
+        raise UsageError("--duration must be more than zero, as in --duration 2s.")
+    return Order(
+        modes=None if modes is None else parse_modes(modes),
+        batch_sizes=None if batch_sizes is None else _parse_sizes(batch_sizes),
+        train=train,
+        seconds=seconds,
+    )
+
+
+def make_trials(
+    subject: Any, inputs: Any, settings: Settings, order: Order, where: Where
+) -> list[Trial]:
+    """One for each simulated card, or one for the real device."""
+    cases = () if callable(subject) else _cases(subject)
+    if (cases or callable(subject)) and settings:
+        raise UsageError("--set changes a constant in a file, and this target is not one.")
+    if cases:
+        target, order = Target("job", "built-in", payload=b""), replace(order, cases=cases)
+    elif callable(subject):
+        name = getattr(subject, "__name__", type(subject).__name__)
+        target = Target("job", name, payload=_packed(subject, inputs))
+        order = replace(order, live=True)
+    else:
+        if not isinstance(inputs, str | list | tuple) or any(hasattr(x, "shape") for x in inputs):
+            raise UsageError("Tensors go with a module or a callable, as in bench(model, x).")
+        target = make_target(subject, inputs, settings)
+        _check_job_flags(target, order)
+    if where.gpu is None and where.device is None:
+        where = replace(where, device=local_accelerator() or "cpu")
+    return [replace(trial, task=_TASK, options=order) for trial in where.trials(target)]
+
+
+def make_question(
+    trials: list[Trial],
+    tolerance: str | float = TOLERANCE,
+    earlier: str | os.PathLike[str] | None = None,
+    fail_slower: str | float | None = None,
+) -> Question:
+    if fail_slower is not None and earlier is None:
+        raise UsageError("--fail-slower needs a result to compare with. Add --compare FILE.")
+    return Question(
+        trials,
+        _share(tolerance, bare=True),
+        None if earlier is None else read_earlier(earlier),
+        None if fail_slower is None else _share(fail_slower, bare=False),
+    )
+
+
+def answer(runner: Runner, question: Question) -> BenchResult:
+    runs = [(trial, _run(runner, trial)) for trial in question.trials]
+    first = question.trials[0]
+    shared = about(first.target, [record for _, record in runs])
+    shared["target"] = " ".join(first.options.cases) or shared["target"]
+    result = BenchResult(
+        rows=[], tolerance=question.tolerance, fail_slower=question.fail_slower, **shared
+    )
+    if first.gpu is not None:
+        result.environment["device"] = ", ".join(t.gpu.title for t in question.trials if t.gpu)
+    for trial, record in runs:
+        _add(result, trial, record)
+    if question.earlier is not None:
+        compare(result, question.earlier)
+    result.warnings = list(dict.fromkeys(result.warnings))
+    result.assumptions = list(dict.fromkeys(result.assumptions))
+    return result
+
+
+def _run(runner: Runner, trial: Trial) -> Record:
+    """If a mode takes the worker down with it, a new worker goes on without that mode."""
+    order: Order = trial.options
+    finished = Findings()
+    while True:
+        record = runner.run(replace(trial, options=order))
+        found = record.findings = record.findings or Findings()
+        found.contests[:0], found.warnings[:0] = finished.contests, finished.warnings
+        found.assumptions[:0] = finished.assumptions
+        culprit = found.running
+        if culprit is None or culprit in order.fatal or record.ending in ("finished", "timeout"):
+            return record
+        status: Status = "oom" if record.ending == "host-memory" else "failed"
+        finished = found
+        order = replace(
+            order,
+            done=frozenset((each.case, each.batch_size) for each in found.contests),
+            fatal={**order.fatal, culprit: (status, record.detail)},
+        )
+
+
+def _add(result: BenchResult, trial: Trial, record: Record) -> None:
+    found: Findings = record.findings
+    device = trial.gpu.name if trial.gpu else trial.device or ""
+    for contest in found.contests:
+        result.rows += rows_of(contest, device, simulated=trial.gpu is not None)
+        result.recommendations.append(recommend(contest, device, found.kind, result.tolerance))
+        result.warnings += warnings_about(contest)
+    result.warnings += found.warnings
+    result.assumptions += [*record.assumptions, *found.assumptions]
+    result.traceback = result.traceback or record.traceback
+    if record.ending != "finished" and not result.reason:
+        result.reason, result.output = record.detail, record.output
+
+
+def _cases(subject: Any) -> tuple[str, ...]:
+    """The built-in cases that are named, or all of them when nothing is."""
+    if isinstance(subject, Job | os.PathLike):
+        return ()
+    if subject is None or (isinstance(subject, Sequence) and not subject):
+        return CASES
+    if not isinstance(subject, Sequence):
+        raise UsageError(
+            f"bench takes a target, a module or a callable, not {type(subject).__name__}."
+        )
+    line = subject if isinstance(subject, str) else " ".join(map(str, subject))
+    words = line.replace(",", " ").split()
+    if not words or os.path.isfile(words[0]) or not words[0].isalnum():
+        return ()
+    if not nearest(words[0], CASES):
+        return ()
+    for word in words:
+        if word not in CASES:
+            hint = " Options go before the cases." if word[0] == "-" else nearest(word, CASES)
+            raise UsageError(f"{word} is not one of the cases {', '.join(CASES)}.{hint}")
+    return tuple(dict.fromkeys(words))
+
+
+def _check_job_flags(target: Target, order: Order) -> None:
+    if has_placeholder(target):
+        raise UsageError("bench resizes the batch itself. Give a number, and use --batch-sizes.")
+    if target.kind != "job":
+        return
+    for word in target.args:
+        if (flag := word.partition("=")[0]) in _MODE_FLAGS:
+            raise UsageError(
+                f"bench chooses {flag} itself. Put --modes before the target instead, "
+                "as in --modes fp32,bf16+channels-last."
+            )
+    if order.train and parse_flags(target.args, target.name).inference:
+        raise UsageError("--train and --inference contradict each other. Drop one of them.")
+
+
+def _parse_sizes(sizes: str | int | Sequence[int]) -> tuple[int, ...]:
+    listed = sizes.split(",") if isinstance(sizes, str) else sizes
+    words = [str(size).strip() for size in (listed if isinstance(listed, Sequence) else [listed])]
+    if not words or not all(w.isdecimal() and len(w) < 10 and int(w) > 0 for w in words):
+        raise UsageError(f"--batch-sizes takes whole numbers above 0, as in 1,32, not {sizes!r}.")
+    return tuple(dict.fromkeys(map(int, words)))
+
+
+def _share(value: str | float, bare: bool) -> float:
+    """Like parse_fraction, but a percentage, or with `bare` any number, may exceed the whole."""
+    text = str(value).strip()
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = math.nan
+    return share if 1 < share < math.inf and (bare or "%" in text) else parse_fraction(value)
+
+
+def _packed(function: Callable[..., Any], inputs: Any) -> bytes:
+    from trainprobe.worker.tasks.bench.live import (
+        pack,  # needs torch, which such a caller has already
+    )
+
+    return pack(function, inputs)

@@ -1,0 +1,136 @@
+"""The answer of `bench`, and its rows as CSV."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from trainprobe.commands.describe import common
+from trainprobe.commands.describe.common import digits, size
+from trainprobe.records.bench import BenchResult, Comparison, Recommendation, Row
+from trainprobe.render.blocks import (
+    Answer,
+    Bar,
+    Bars,
+    Block,
+    Code,
+    Heading,
+    Note,
+    Notes,
+    Paragraph,
+    Table,
+    Toned,
+)
+from trainprobe.render.spreadsheet import to_csv
+from trainprobe.units import format_duration
+
+_HEADERS = ("Mode", "ms/batch", "ms/sample", "samples/s", "speed-up", "peak", "TFLOP/s", "error")
+_COMPARED = ("Case", "Mode", "Batch", "earlier ms", "ms", "ratio", "change")
+_NOTABLE_SETUP = 0.1  # seconds
+
+
+def describe_bench(result: BenchResult) -> Iterator[Block]:
+    yield Paragraph(_title(result))
+    if result.reason:
+        yield Answer("CANNOT TELL", "unsure", "", result.reason)
+    shown: list[list[str]] = []
+    for advice, rows in _contests(result):
+        yield Heading(_heading(rows[0]))
+        yield Table(*_figures(rows))
+        yield Bars("Time for a batch, and its spread", list(_bars(rows, advice)), figure_only=True)
+        choice = Note(_choice(advice), advice.reason, "good" if advice.mode else "bad")
+        yield Notes([*(Note(mode, text, "warn") for mode, text in _remarks(rows)), choice])
+        if advice.code and advice.code not in shown:
+            shown.append(advice.code)
+            yield Code("\n".join(advice.code))
+    yield Table(_COMPARED, [_compared(each) for each in result.comparisons], left=2)
+    yield from common.last_words(result.output, result.traceback)
+    closing = common.warnings(result.warnings) + common.assumptions(result.assumptions)
+    yield Notes(closing + common.files(result))
+
+
+def bench_csv(result: BenchResult) -> str:
+    """The rows under their JSON keys, with the range in two columns."""
+    keys = [field.name for field in dataclasses.fields(Row) if field.name != "ms_per_batch_range"]
+    rows = [
+        [*(getattr(row, key) for key in keys), *(row.ms_per_batch_range or (None, None))]
+        for row in result.rows
+    ]
+    return to_csv([*keys, "ms_per_batch_low", "ms_per_batch_high"], rows)
+
+
+def _title(result: BenchResult) -> str:
+    facts = result.environment
+    title = result.target + (f" on {facts['device']}" if "device" in facts else "")
+    return title + (f", torch {facts['torch']}" if "torch" in facts else "")
+
+
+def _contests(result: BenchResult) -> Iterator[tuple[Recommendation, list[Row]]]:
+    for advice in result.recommendations:
+        key = (advice.case, advice.batch_size, advice.device)
+        if rows := [row for row in result.rows if (row.case, row.batch_size, row.device) == key]:
+            yield advice, rows
+
+
+def _heading(row: Row) -> str:
+    return f"{row.case}, batch {row.batch_size}, {row.step}, {row.basis} on {row.device}"
+
+
+def _bars(rows: list[Row], advice: Recommendation) -> Iterator[Bar]:
+    for row in rows:
+        if time := row.ms_per_batch:
+            colour = "good" if row.mode == advice.mode else ""
+            yield Bar(row.mode, time, f"{digits(time)} ms", colour, row.ms_per_batch_range)
+
+
+def _figures(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
+    """Headers and cells. At batch 1 the time per sample would only repeat the one before."""
+    kept = [i for i, name in enumerate(_HEADERS) if name != "ms/sample" or rows[0].batch_size > 1]
+    return [_HEADERS[i] for i in kept], [[cells[i] for i in kept] for cells in map(_cells, rows)]
+
+
+def _cells(row: Row) -> list[str]:
+    speedup = "-" if row.speedup is None else f"{row.speedup:.2f}x"
+    error = "-" if row.max_error is None else f"{row.max_error:.1e}" if row.max_error else "0"
+    return [
+        row.mode,
+        row.status if row.ms_per_batch is None else digits(row.ms_per_batch) + _spread(row),
+        digits(row.ms_per_sample),
+        digits(row.samples_per_second),
+        "tie" if row.standing == "tie" else speedup,
+        size(row.peak_bytes),
+        digits(row.tflops),
+        "non-finite" if row.status == "non-finite" else error,
+    ]
+
+
+def _spread(row: Row) -> str:
+    if not row.ms_per_batch or row.ms_per_batch_range is None:
+        return ""
+    low, high = row.ms_per_batch_range
+    return f" \N{PLUS-MINUS SIGN}{(high - low) / 2 / row.ms_per_batch:.0%}"
+
+
+def _remarks(rows: list[Row]) -> Iterator[tuple[str, str]]:
+    """What the table has no column for. Modes with the same remark share a line."""
+    remarks: dict[str, list[str]] = {}
+    for row in rows:
+        words = [row.note] if row.note else []
+        prepares = "compile" in row.mode or "autotune" in row.mode
+        if row.setup_seconds and (prepares or row.setup_seconds > _NOTABLE_SETUP):
+            words.append(f"The first call takes {format_duration(row.setup_seconds)} more.")
+        if row.fp16_headroom is not None and row.fp16_headroom >= 1:
+            words.append(f"Activations can grow {digits(row.fp16_headroom)}x before overflow.")
+        if words:
+            remarks.setdefault(" ".join(words), []).append(row.mode)
+    for text, modes in remarks.items():
+        yield ("every mode" if len(modes) == len(rows) > 1 else "\n".join(modes)), text
+
+
+def _choice(advice: Recommendation) -> str:
+    return f"Use {advice.mode}." if advice.mode else "No recommendation."
+
+
+def _compared(each: Comparison) -> list[object]:
+    ratio = "-" if each.ratio is None else f"{each.ratio:.2f}"
+    change = Toned("REGRESSION", "bad") if each.regression else each.change
+    times = digits(each.earlier_ms), digits(each.ms)
+    return [each.case, each.mode, each.batch_size, *times, ratio, change]

@@ -1,0 +1,1 @@
+"""Will it learn, reload, resume and export?"""

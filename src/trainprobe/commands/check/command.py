@@ -1,0 +1,250 @@
+"""Will it learn, reload, resume and export?"""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from trainprobe.commands.check import devices
+from trainprobe.commands.check.keep import Keep
+from trainprobe.commands.check.resume import check_resume
+from trainprobe.commands.options.setup import Settings, TargetLike, Where, make_target
+from trainprobe.commands.verdict.assess import about
+from trainprobe.errors import UsageError
+from trainprobe.records.check_trials import KEPT, Orders, Origin, Reloaded, Trained
+from trainprobe.records.checks import CHECKS, Check, CheckResult, combined
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Target, Trial
+from trainprobe.records.wording import nearest
+from trainprobe.runner.runner import Runner
+from trainprobe.worker.jobs.flags import parse_flags
+
+Names = str | Sequence[str]
+
+_TRAIN = "trainprobe.worker.tasks.check.training:train"
+_TRACE = "trainprobe.worker.tasks.check.origin:trace"
+_RELOAD = "trainprobe.worker.tasks.check.reloading:load"
+_EXPORTERS = ("auto", "dynamo", "torchscript")
+_OLDEST_OPSET = 7
+
+
+def check(
+    target: TargetLike,
+    args: Sequence[object] = (),
+    *,
+    gpu: str | None = None,
+    device: str | None = None,
+    set: Settings = (),
+    only: Names = (),
+    skip: Names = (),
+    steps: int | None = None,
+    ignore: Names = (),
+    resume_args: Names | None = None,
+    exporter: str = "auto",
+    opset: int | None = None,
+    dynamic: Names = (),
+    text: Names = (),
+    keep: str | os.PathLike[str] | None = None,
+    force: bool = False,
+    timeout: str | float = 600,
+) -> CheckResult:
+    """Train the target for some steps with real values, and run the five checks on it."""
+    wishes = Wishes(only, skip, steps, ignore, resume_args, exporter, opset, dynamic, text)
+    where = Where(gpu, device, timeout=timeout)
+    question = prepare(make_target(target, args, set), where, wishes, Keep(keep, force))
+    with Runner() as runner:
+        return answer(runner, question)
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The options of `check`, as the user gave them."""
+
+    only: Names = ()
+    skip: Names = ()
+    steps: int | None = None
+    ignore: Names = ()
+    resume_args: Names | None = None
+    exporter: str = "auto"
+    opset: int | None = None
+    dynamic: Names = ()
+    text: Names = ()
+
+
+@dataclass(frozen=True)
+class Question:
+    trial: Trial  # with Orders as its options
+    movable: bool  # the user named no device, so another may be tried
+    required: list[str]
+    resume_args: list[str] | None
+    keep: Keep
+
+
+def prepare(target: Target, where: Where, wishes: Wishes, keep: Keep) -> Question:
+    """Check everything that can be checked before a run. Raises UsageError."""
+    only, skip = _check_names("--only", wishes.only), _check_names("--skip", wishes.skip)
+    chosen = tuple(name for name in CHECKS if name in (only or CHECKS) and name not in skip)
+    if both := [name for name in only if name in skip]:
+        raise UsageError(f"{both[0]} is in both --only and --skip. Leave it out of one.")
+    if wishes.steps is not None and not (isinstance(wishes.steps, int) and wishes.steps > 0):
+        raise UsageError("--steps must be a whole number above zero.")
+    if wishes.exporter not in _EXPORTERS:
+        raise UsageError(f"--exporter is auto, dynamo or torchscript, not {wishes.exporter!r}.")
+    if wishes.opset is not None and wishes.opset < _OLDEST_OPSET:
+        raise UsageError(f"--opset must be {_OLDEST_OPSET} or more, as in --opset 18.")
+    orders = Orders(
+        checks=chosen,
+        steps=wishes.steps or _job_steps(target),
+        ignore=tuple(_split(wishes.ignore)),
+        exporter=wishes.exporter,
+        opset=wishes.opset,
+        dynamic=tuple(map(_axis, _split(wishes.dynamic))),
+        texts=(wishes.text,) if isinstance(wishes.text, str) else tuple(wishes.text),
+        keep=keep.folder is not None,
+    )
+    trial = replace(devices.choose(target, where), task=_TRAIN, options=orders)
+    movable = where.gpu is None and where.device is None
+    return Question(trial, movable, only, _resume_words(target, wishes.resume_args), keep)
+
+
+def answer(runner: Runner, question: Question) -> CheckResult:
+    trial, scratch, record = _train(runner, question)
+    found: Trained = record.findings or Trained()
+    result, orders = found.result, trial.options
+    answers = {check.name: check for check in result.checks}
+    records = [record]
+    if found.trace_from is not None:
+        _add_origin(runner, trial, found.trace_from, answers["finite"])
+    if not found.concluded:
+        result.reason = rest = _why_untrained(record)
+    elif "update" not in answers:
+        rest = "Not checked, because no step was taken with finite values."
+        if "finite" not in orders.checks:
+            rest += f" {answers['finite'].detail}"
+    else:
+        rest = _why_unfinished(record)
+        if "reload" in orders.checks and (found.saved or found.unsaved):
+            answers["reload"] = _reload(runner, trial, scratch, found, answers["finite"])
+        if "resume" in orders.checks:
+            answers["resume"] = check_resume(runner, trial, question.resume_args, result, records)
+        result.kept = question.keep.copy_from(scratch / KEPT)
+    if record.traceback or not found.concluded:
+        result.traceback, result.output = record.traceback, record.output
+    left_out = "Left out by --only." if question.required else "Left out by --skip."
+    answers |= {name: Check(name, "skip", left_out) for name in CHECKS if name not in orders.checks}
+    result.checks = [answers.get(name, Check(name, "skip", rest)) for name in CHECKS]
+    result.required = question.required
+    result.basis = "simulated" if trial.gpu else "measured"
+    result.device = devices.title(trial, result.device)
+    result.assumptions += [*devices.assumptions(trial), *record.assumptions]
+    return replace(result, **about(trial.target, records))
+
+
+def _train(runner: Runner, question: Question) -> tuple[Trial, Path, Record]:
+    """Move on to another device for as long as the program objects to the one it is on."""
+    trial, tried = question.trial, []
+    while True:
+        scratch = runner.new_scratch()
+        record = runner.run(trial, scratch=scratch)
+        tried.append((trial, scratch, record))
+        other = devices.instead(trial, record) if question.movable else None
+        if other is None:
+            return tried[-1]
+        if any(other == earlier for earlier, _, _ in tried):
+            return next((each for each in tried if each[0].gpu), tried[0])
+        trial = other
+
+
+def _add_origin(runner: Runner, trial: Trial, trace_from: int, finite: Check) -> None:
+    orders = replace(trial.options, trace_from=trace_from)
+    origin: Origin | None = runner.run(replace(trial, task=_TRACE, options=orders)).findings
+    if origin is not None and (finite.status == "fail" or not origin.is_overflow):
+        if finite.status == "pass":
+            finite.detail = "The GradScaler skipped the last steps, and not for their scale."
+        finite.status, finite.detail = "fail", f"{finite.detail} {origin.sentence}"
+    elif finite.status == "skip":
+        finite.detail += " That is normal at first: give the program more steps."
+
+
+def _reload(runner: Runner, trial: Trial, scratch: Path, found: Trained, finite: Check) -> Check:
+    if not found.saved:
+        return combined("reload", found.unsaved)
+    orders = replace(trial.options, saved=tuple(found.saved), longest=found.longest)
+    # Other seeds show what the checkpoint lacks, unless they give the model another shape.
+    for seeds in ({"seed": orders.seed + 1, "shift_seeds": True}, {}):
+        again = replace(trial, task=_RELOAD, options=replace(orders, **seeds, folder=str(scratch)))
+        record = runner.run(again)
+        reloaded: Reloaded = record.findings or Reloaded()
+        if all(saved.stem in reloaded.differences for saved in found.saved):
+            break
+    parts = list(found.unsaved)
+    for saved in found.saved:
+        lost = f"A second run did not get to {saved.label}. {record.detail}".strip()
+        parts.append(reloaded.checks.get(saved.stem, Check("reload", "skip", lost)))
+        largest = reloaded.differences.get(saved.stem)
+        found.result.reloads.append(replace(saved.reload, max_difference=largest))
+    found.result.probes += reloaded.probes
+    if reloaded.diverged and finite.status == "pass":
+        finite.status, finite.detail = "fail", reloaded.diverged
+    if record.ending != "stopped" and len(reloaded.checks) == len(found.saved):
+        found.result.warnings.append(f"Probing other lengths did not finish. {record.detail}")
+    return combined("reload", parts)
+
+
+def _why_untrained(record: Record) -> str:
+    if record.ending in ("finished", "stopped"):
+        return (
+            "The program ended without a training step. Give it the arguments that make it train."
+        )
+    return record.detail
+
+
+def _why_unfinished(record: Record) -> str:
+    if record.ending in ("finished", "stopped"):
+        return "No nn.Module that learns was seen being called, so there is no model to check."
+    return f"It did not finish. {record.detail}"
+
+
+def _split(names: Names) -> list[str]:
+    words = [names] if isinstance(names, str) else names
+    return [part.strip() for word in words for part in str(word).split(",") if part.strip()]
+
+
+def _check_names(option: str, names: Names) -> list[str]:
+    found = [name.lower() for name in _split(names)]
+    for name in found:
+        if name not in CHECKS:
+            hint = nearest(name, CHECKS) or f" Choose from {', '.join(CHECKS)}."
+            raise UsageError(f"{option}: there is no check named {name!r}.{hint}")
+    return found
+
+
+def _axis(word: str) -> tuple[str, int]:
+    if match := re.fullmatch(r"(?:(.+)[:=])?(-?\d+)", word):
+        return match[1] or "", int(match[2])
+    raise UsageError(
+        f"--dynamic {word}: write INPUT:AXIS, as in pixel_values:2, or the axis alone."
+    )
+
+
+def _job_steps(target: Target) -> int | None:
+    """The built-in loop's own --steps, where it was given."""
+    if target.kind != "job":
+        return None
+    flags = parse_flags(target.args, target.name)
+    if flags.inference:
+        raise UsageError("check is about training. Leave out --inference.")
+    return flags.steps if any(word.partition("=")[0] == "--steps" for word in target.args) else None
+
+
+def _resume_words(target: Target, words: Names | None) -> list[str] | None:
+    if words is None:
+        return None
+    if target.kind == "job":
+        raise UsageError("--resume-args is for scripts. A Job resumes through its save and load.")
+    try:
+        return shlex.split(words, posix=os.name != "nt") if isinstance(words, str) else [*words]
+    except ValueError as error:
+        raise UsageError(f"--resume-args cannot be split into words ({error}).") from None

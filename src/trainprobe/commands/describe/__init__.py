@@ -1,0 +1,1 @@
+"""Parts that the descriptions of several commands share."""

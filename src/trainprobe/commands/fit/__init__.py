@@ -1,0 +1,1 @@
+"""Will it fit, and if not, what would help?"""

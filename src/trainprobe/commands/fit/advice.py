@@ -1,0 +1,106 @@
+"""After `oom` or `tight`: try the remedies, combine them if need be, and rank what helped."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from trainprobe.commands.fit.remedies import REMEDIES, VERDICTS, Case, Tested
+from trainprobe.commands.verdict.assess import Assessment, assess
+from trainprobe.errors import UsageError
+from trainprobe.gpu.catalogue.cards import find_gpu
+from trainprobe.records.results import Remedy
+from trainprobe.runner.runner import Runner
+
+_SECONDS = 120.0  # for each GPU; no further remedy is begun after this
+
+
+def advise_all(runner: Runner, assessments: list[Assessment], epochs: float | None) -> None:
+    """Once for each card: with several counts of it, for the last, and only if none fits."""
+    fitting = {each.fit.gpu for each in assessments if each.fit.verdict == "fits"}
+    for gpu, assessment in {each.fit.gpu: each for each in assessments}.items():
+        if gpu not in fitting:
+            advise(runner, assessment, epochs)
+
+
+def advise(runner: Runner, assessment: Assessment, epochs: float | None = None) -> None:
+    """Fill in the remedies of the assessment's fit, if it needs any."""
+    fit = assessment.fit
+    if fit.verdict not in ("oom", "tight"):
+        return
+    base = assessment if assessment.trial.gpu else _simulated(runner, assessment, epochs)
+    if base is None:
+        fit.advice.append("Remedies are simulated. To see them, name a card with --gpu.")
+        return
+    case, deadline = Case(runner, base, epochs), time.monotonic() + _SECONDS
+    helped: dict[str, Tested] = {}
+    late = []
+    for name, remedy in REMEDIES:
+        if time.monotonic() > deadline:
+            late.append(name)
+        elif tested := _attempt(remedy, case):
+            helped[name] = tested
+    here = {name: t for name, t in helped.items() if _is_same_hardware(t.assessment, base)}
+    if here and not any(_fits(tested) for tested in here.values()):
+        helped |= _combined(case, here, deadline)
+    ranked = sorted(helped.items(), key=lambda item: _rank(item[1].assessment, base))
+    fit.remedies = [_remedy(name, tested) for name, tested in ranked]
+    fit.advice += case.notes
+    if late:
+        fit.advice.append(f"Not tried, as it was taking long: {', '.join(late)}.")
+    elif not helped:
+        fit.advice.append("None of the remedies that trainprobe knows helps.")
+
+
+def _attempt(remedy: Callable[[Case], Tested | None], case: Case) -> Tested | None:
+    try:
+        return remedy(case)
+    except UsageError:  # the change does not suit this program
+        return None
+
+
+def _combined(case: Case, helped: dict[str, Tested], deadline: float) -> dict[str, Tested]:
+    """Add one remedy to another until the run fits. One may only help once another has."""
+    first = next(iter(helped))
+    names, steps = [first], [helped[first]]
+    for name, remedy in REMEDIES:
+        if _fits(steps[-1]) or time.monotonic() > deadline:
+            break
+        if name in (first, "sharding", "larger-card"):
+            continue
+        if tested := _attempt(remedy, Case(case.runner, steps[-1].assessment, case.epochs)):
+            names.append(name)
+            steps.append(tested)
+    if len(steps) == 1:
+        return {}
+    return {"+".join(names): Tested(" ".join(s.change for s in steps), steps[-1].assessment)}
+
+
+def _simulated(runner: Runner, measured: Assessment, epochs: float | None) -> Assessment | None:
+    """The same failure on the catalogue's twin of a real card, if there is one."""
+    try:
+        gpu = find_gpu(getattr(measured.record.findings, "device", ""))
+    except UsageError:
+        return None
+    trial = replace(measured.trial, gpu=gpu, device=None, memory_bytes=measured.fit.capacity_bytes)
+    twin = assess(runner, trial, epochs)
+    return twin if twin.fit.verdict in ("oom", "tight") else None
+
+
+def _is_same_hardware(after: Assessment, before: Assessment) -> bool:
+    old, new = before.trial, after.trial
+    return (old.gpu, old.memory_bytes, old.world) == (new.gpu, new.memory_bytes, new.world)
+
+
+def _fits(tested: Tested) -> bool:
+    return tested.assessment.fit.verdict == "fits"
+
+
+def _rank(after: Assessment, before: Assessment) -> tuple[int, bool, int]:
+    elsewhere = not _is_same_hardware(after, before)
+    return VERDICTS.index(after.fit.verdict), elsewhere, after.fit.peak_device_bytes or 0
+
+
+def _remedy(name: str, tested: Tested) -> Remedy:
+    fit = tested.assessment.fit
+    peaks = fit.peak_allocated_bytes, fit.peak_device_bytes
+    return Remedy(name, tested.change, fit.gpu, fit.verdict, *peaks)

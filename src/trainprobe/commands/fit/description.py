@@ -1,0 +1,135 @@
+"""The answer of `fit`."""
+
+from collections.abc import Iterator, Sequence
+
+from trainprobe.commands.describe import common
+from trainprobe.commands.describe.common import TONES, digits, duration, duration_range, size, toned
+from trainprobe.commands.describe.ranks import cards, each_rank, scaling
+from trainprobe.records.results import Fit, FitResult, InputPipeline, Share
+from trainprobe.render.blocks import (
+    Answer,
+    Bar,
+    Bars,
+    Block,
+    Heading,
+    MemoryOverTime,
+    Note,
+    Notes,
+    Table,
+)
+
+_LISTED = 3
+
+
+def describe_fit(result: FitResult) -> Iterator[Block]:
+    """Without the remedies, which take longer and follow it."""
+    fits = result.results
+    order = ("unknown", "oom", "tight", "fits")
+    detailed = min(fits, key=lambda fit: order.index(fit.verdict))
+    yield from map(headline, fits)
+    yield from scaling(fits, result.fewest_cards)
+    if len(fits) > 1 and detailed.breakdown_bytes:
+        yield Heading(f"On {cards(detailed)}")
+    yield from each_rank(detailed)
+    yield from over_time(detailed)
+    yield from _memory(detailed)
+    yield from speed(fits, detailed)
+    yield from failure(detailed)
+    yield Notes([*remarks(fits, detailed), *common.files(result)])
+
+
+def describe_remedies(result: FitResult) -> Iterator[Block]:
+    for fit in result.results:
+        if fit.remedies:
+            yield Heading(f"What helps on {cards(fit)} (each one simulated)")
+            rows = [(toned(r.verdict), size(r.peak_device_bytes), r.change) for r in fit.remedies]
+            yield Table(["verdict", "peak", "change"], rows, words=[2])
+        yield Notes([Note(f"On {cards(fit)}", text, "warn") for text in fit.advice])
+
+
+def headline(fit: Fit) -> Answer:
+    text, detail = f" on {cards(fit)} ({fit.basis})", fit.reason
+    if fit.verdict in ("fits", "tight"):
+        text += f": {size(fit.peak_device_bytes)} of {size(fit.capacity_bytes)}"
+        if (fit.headroom_bytes or 0) >= 0:
+            text += f", {size(fit.headroom_bytes)} to spare"
+    elif fit.needed_bytes:
+        text += f": it would take {size(fit.needed_bytes)}, and there is {size(fit.capacity_bytes)}"
+    if fit.verdict == "tight":
+        detail = f"That is within the prediction's own error, so it may not fit. {detail}".strip()
+    return Answer(fit.verdict.upper(), TONES[fit.verdict], text, detail)
+
+
+def over_time(fit: Fit) -> Iterator[Block]:
+    if fit.timeline is not None:
+        yield MemoryOverTime(f"Memory over the run ({fit.basis})", fit.timeline, fit.capacity_bytes)
+
+
+def failure(fit: Fit) -> Iterator[Block]:
+    """The program's last words, when they explain why there is no verdict."""
+    if fit.verdict == "unknown":
+        yield from common.last_words(fit.output, fit.traceback)
+
+
+def speed(fits: Sequence[Fit], detailed: Fit) -> Iterator[Block]:
+    """The step on each GPU, and what takes the time on one of them."""
+    steps = [_step(fit) for fit in fits if fit.step_seconds]
+    yield Table(["Step", "time", "range", "samples/s", "bound by"], steps)
+    loaders = [_loader(fit, fit.input) for fit in fits if fit.input]
+    yield Table(["Data loader", "batch", "workers", "cores", "samples/s", "pace set by"], loaders)
+    slowest = detailed.slowest_operators[:_LISTED]
+    bars = [Bar(share.name, share.seconds, duration(share.seconds)) for share in slowest]
+    yield Bars(f"Slowest on {cards(detailed)}", bars)
+
+
+def remarks(fits: Sequence[Fit], detailed: Fit) -> Iterator[Note]:
+    yield from common.warnings(text for fit in fits for text in fit.warnings)
+    if detailed.covers:
+        missing = ", ".join(detailed.not_reached)
+        yield Note("Covers", detailed.covers + (missing and f" Not reached: {missing}."))
+    yield from common.assumptions(text for fit in fits for text in fit.assumptions)
+
+
+def _step(fit: Fit) -> tuple[str, ...]:
+    return (
+        f"{cards(fit)} ({fit.basis})",
+        duration(fit.step_seconds),
+        duration_range(fit.step_range_seconds),
+        digits(fit.samples_per_second),
+        fit.step_bound or "-",
+    )
+
+
+def _loader(fit: Fit, found: InputPipeline) -> tuple[object, ...]:
+    return (
+        f"{cards(fit)} ({found.basis})",
+        duration(found.batch_seconds),
+        found.workers,
+        found.cpus,
+        digits(found.samples_per_second),
+        "the loader" if found.sets_pace else "the step",
+    )
+
+
+def _memory(fit: Fit) -> Iterator[Block]:
+    total = fit.peak_device_bytes
+    if not total:
+        return
+    phases = [(p.name, size(p.after_bytes), size(p.peak_bytes)) for p in fit.phases]
+    yield Table(["Phase", "allocated after", "peak"], phases)
+    parts = [
+        Bar(name.replace("_", " "), value, size(value), name)
+        for name, value in fit.breakdown_bytes.items()
+        if value or name != "other"
+    ]
+    low, high = fit.peak_device_range_bytes or (total, total)
+    spread = f"{size(low)} to {size(high)}" if high > low else ""
+    yield Bars(f"Peak, in {fit.peak_phase}", parts, ("on the device", size(total), spread))
+    yield _largest("Largest modules", fit.largest_modules)
+    yield _largest("Largest lines", fit.largest_lines)
+
+
+def _largest(title: str, shares: list[Share]) -> Bars:
+    return Bars(
+        title, [Bar(share.name, share.bytes, size(share.bytes)) for share in shares[:_LISTED]]
+    )

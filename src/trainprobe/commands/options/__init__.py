@@ -1,0 +1,1 @@
+"""The target and the options that several commands share."""

@@ -1,0 +1,1 @@
+"""What fits in a time budget?"""

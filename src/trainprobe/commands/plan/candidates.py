@@ -1,0 +1,178 @@
+"""The batch sizes that a plan chooses among, each run and timed on one GPU."""
+
+from dataclasses import dataclass, field, replace
+
+from trainprobe.commands.options.placeholder import has_placeholder, with_size
+from trainprobe.commands.plan.budget import Schedule, Work
+from trainprobe.commands.plan.options import Wishes
+from trainprobe.commands.plan.schedule import Shape, schedule_of, shape_of
+from trainprobe.commands.search import reach
+from trainprobe.commands.search.search import Limits, search
+from trainprobe.commands.speed.timed import add_timing, with_loader_timing
+from trainprobe.commands.verdict.assess import Assessment, assess
+from trainprobe.commands.verdict.judge import judge
+from trainprobe.records.activity import Activity
+from trainprobe.records.results import Fit
+from trainprobe.records.trial import Timing, Trial
+from trainprobe.runner.runner import Runner
+from trainprobe.runner.startup import import_seconds
+
+_SLOWER_SIZES = 2  # to try, on the way down from the largest, before giving up on smaller ones
+_MEMORY_FIELDS = (
+    "verdict", "reason", "peak_allocated_bytes", "peak_reserved_bytes", "peak_device_bytes",
+    "peak_device_range_bytes", "headroom_bytes", "needed_bytes", "oom_line", "peak_phase",
+    "breakdown_bytes", "growth",
+)  # fmt: skip
+_GROWTH = "Memory grows"
+
+
+@dataclass
+class Candidate:
+    size: int | None  # None for the target as it was given
+    assessment: Assessment
+    schedule: Schedule | None = None  # None if it cannot be planned, as its fit then explains
+    shape: Shape | None = None
+    most_epochs: int | None = None  # where it was seen to run out of memory after more
+    _judged: dict[Work, Fit] = field(default_factory=dict)
+
+    @property
+    def batch_size(self) -> int | None:
+        loader = self.shape and self.shape.loader
+        return self.size or (loader and loader.batch_size) or self.assessment.fit.batch_size
+
+    def has_room(self, work: Work) -> bool:
+        if self.most_epochs and work.epochs > self.most_epochs:
+            return False
+        batches = self.schedule.batches_for(work.samples) * work.epochs if self.schedule else 0
+        lasting = (g for g in self.assessment.fit.growth if g.phase == "training")
+        if any(g.outlives_epoch and batches > g.iterations_that_fit for g in lasting):
+            return False  # which spares a search most of its judging
+        return self.fit_for(work).verdict == "fits"
+
+    def fit_for(self, work: Work) -> Fit:
+        """The verdict on a run of this length, which matters where memory grows."""
+        if not self.assessment.fit.growth or self.schedule is None:
+            return self.assessment.fit
+        if work not in self._judged:
+            self._judged[work] = self._judge(work, self.schedule.batches_for(work.samples))
+        return self._judged[work]
+
+    def _judge(self, work: Work, batches: int) -> Fit:
+        fit, record = self.assessment.fit, self.assessment.record
+        activity = _resized(record.findings, batches, work.epochs)
+        new = judge(self.assessment.trial, replace(record, findings=activity), None, work.epochs)
+        if fit.verdict == "oom" and new.verdict == "tight":  # the run may have had no limit
+            return fit
+        warnings = [text for text in fit.warnings if not text.startswith(_GROWTH)]
+        warnings += [text for text in new.warnings if text.startswith(_GROWTH)]
+        return replace(fit, warnings=warnings, **{f: getattr(new, f) for f in _MEMORY_FIELDS})
+
+
+def find_candidates(
+    runner: Runner, trial: Trial, wishes: Wishes, timing: Timing
+) -> list[Candidate]:
+    """At least one, smallest first."""
+
+    def run(size: int | None, known: Assessment | None = None) -> Candidate:
+        sized = trial if size is None else replace(trial, target=with_size(trial.target, size))
+        first = known or _assess(runner, sized, timing)
+        found, used = _before_it_overflows(runner, Candidate(size, first), timing)
+        _add_schedule(runner, found, wishes.cpus, used)
+        return found
+
+    if wishes.batch_sizes or not has_placeholder(trial.target):
+        given = [run(size) for size in wishes.batch_sizes] or [run(None)]
+        if trial.gpu and all(each.assessment.fit.verdict == "oom" for each in given):
+            _explain(runner, given[0])
+        return given
+    searched = search(runner, trial, Limits(max=max(wishes.samples, default=None)), epochs=1)
+    if searched.size is None:
+        size = searched.obstacle or min(searched.assessments)
+        refused = Candidate(size, searched.assessments[size])
+        if refused.assessment.fit.verdict == "fits":
+            _refuse(refused, searched.objections.get(size, "The placeholder changes nothing."))
+        return [refused]
+    found = [run(searched.size, searched.chosen)]
+    for power in reversed(range((searched.size - 1).bit_length())):
+        quickest = min(range(len(found)), key=lambda place: _sample_seconds(found[place]))
+        if len(found) - 1 - quickest >= _SLOWER_SIZES:
+            break
+        found.append(run(1 << power, searched.assessments.get(1 << power)))
+    return found[::-1]
+
+
+def _assess(runner: Runner, trial: Trial, timing: Timing) -> Assessment:
+    """For one epoch, the least that can be planned. `Candidate.fit_for` judges longer runs."""
+    return assess(runner, with_loader_timing(replace(trial, explain_oom=False), timing), 1)
+
+
+def _explain(runner: Runner, smallest: Candidate) -> None:
+    """Learn how much memory it would take."""
+    if not smallest.assessment.fit.peak_device_bytes:
+        trial = replace(smallest.assessment.trial, explain_oom=True, options=None)
+        smallest.assessment = assess(runner, trial, 1)
+
+
+def _before_it_overflows(
+    runner: Runner, found: Candidate, timing: Timing
+) -> tuple[Candidate, Timing]:
+    """A program that ran out of memory after some epochs may still run fewer."""
+    if found.assessment.fit.verdict != "oom":
+        return found, timing
+    completed = _epochs_run(found.assessment)
+    # A shortened loop goes on to its last iteration, and that takes memory too.
+    for most in range(completed - 1, max(completed - 3, 0), -1):
+        shorter = replace(timing, most_epochs=most)
+        again = _assess(runner, found.assessment.trial, shorter)
+        if again.fit.verdict == "fits":
+            return Candidate(found.size, again, most_epochs=_epochs_run(again)), shorter
+    return found, timing
+
+
+def _epochs_run(assessment: Assessment) -> int:
+    shape = assessment.record.findings and shape_of(assessment.record.findings)
+    return len(shape.outer.laps) if shape and shape.outer else 0
+
+
+def _add_schedule(runner: Runner, found: Candidate, cpus: int | None, timing: Timing) -> None:
+    trial, fit = found.assessment.trial, found.assessment.fit
+    if fit.verdict == "unknown" and not fit.growth:
+        return
+    if (activity := add_timing(runner, found.assessment, cpus, timing)) is None:
+        return
+    shape = shape_of(activity)
+    samples = shape.loader.samples if shape and shape.loader else None
+    if found.size and samples and samples < found.size:
+        _refuse(found, f"The data set has only {samples:,} samples, so this size was not run.")
+    elif shape is None or reach.never_trained(activity):
+        _refuse(found, "The program did not take two steps, so there is no pace to plan with.")
+    elif found.size and fit.verdict != "oom" and reach.fell_back(activity, found.size):
+        _refuse(found, "It caught an out-of-memory error, so this size did not run.")
+    elif fit.step_seconds is None and trial.gpu:
+        _refuse(found, f"There is no step time on {fit.gpu} to plan with.")
+    else:
+        found.shape = shape
+        found.schedule = schedule_of(activity, shape, trial.gpu, import_seconds(trial), cpus)
+
+
+def _refuse(found: Candidate, reason: str) -> None:
+    fit = found.assessment.fit
+    if fit.verdict != "oom":
+        fit.verdict, fit.reason = "unknown", reason
+
+
+def _sample_seconds(candidate: Candidate) -> float:
+    schedule = candidate.schedule
+    return schedule.batch.total.likely / schedule.batch_size if schedule else float("inf")
+
+
+def _resized(activity: Activity, batches: int, epochs: int) -> Activity:
+    """As if the program had asked for this many."""
+    if (shape := shape_of(activity)) is None:
+        return activity
+    # One pass cannot show that what it gathers is freed at its end.
+    each = batches if len(shape.passes) > 1 else batches * epochs
+    lengths = {id(loop): each for loop in shape.passes} | {id(shape.outer): epochs}
+    lengths |= {id(p): batches * epochs for p in activity.loops if p.kind == "steps" and p.trains}
+    loops = [replace(loop, length=lengths.get(id(loop), loop.length)) for loop in activity.loops]
+    return replace(activity, loops=loops)

@@ -1,0 +1,85 @@
+"""What fits in a time budget?"""
+
+from collections.abc import Sequence
+
+from trainprobe.commands.options.setup import Settings, TargetLike, Where, make_target
+from trainprobe.commands.plan.candidates import find_candidates
+from trainprobe.commands.plan.options import Counts, Prices, Stages, Wishes, read_wishes
+from trainprobe.commands.plan.recommend import Planner, rank
+from trainprobe.commands.plan.stages import time_stage
+from trainprobe.commands.speed.seconds import Seconds
+from trainprobe.commands.verdict.assess import about
+from trainprobe.records.plan import PlanResult
+from trainprobe.records.trial import Timing, Trial
+from trainprobe.runner.runner import Runner
+
+THOROUGH = Timing(loader_seconds=2.0, step_seconds=3.0)
+
+
+def plan(
+    target: TargetLike,
+    args: Sequence[object] = (),
+    *,
+    budget: str | float,
+    reserve: str | float = 0,
+    epochs: int | None = None,
+    samples: Counts = None,
+    batch_sizes: Counts = None,
+    stages: Stages = (),
+    price: Prices = None,
+    cpus: int | None = None,
+    gpu: str | Sequence[str] | None = None,
+    device: str | None = None,
+    memory: str | int | None = None,
+    set: Settings = (),
+    values: str = "fast",
+    weights: bool = True,
+    nproc: Counts = None,
+    nodes: int = 1,
+    ranks: Counts = None,
+    network: str | None = None,
+    timeout: str | float = 600,
+) -> PlanResult:
+    """Say how many epochs fit in `budget`, or, given `epochs`, how many samples.
+
+    Durations are seconds, or text such as "25m". `stages` maps "file.py:function" to a duration
+    with its unit or to a number of samples, and `price` maps GPUs to the cost of an hour.
+    """
+    where = Where(gpu, device, memory, values, weights, timeout, nproc, nodes, ranks, network)
+    trials = where.trials(make_target(target, args, set))
+    wishes = read_wishes(
+        trials,
+        budget,
+        reserve=reserve,
+        epochs=epochs,
+        samples=samples,
+        batch_sizes=batch_sizes,
+        stages=stages,
+        price=price,
+        cpus=cpus,
+    )
+    with Runner() as runner:
+        return plan_all(runner, trials, wishes)
+
+
+def plan_all(
+    runner: Runner, trials: list[Trial], wishes: Wishes, timing: Timing = THOROUGH
+) -> PlanResult:
+    timed = [time_stage(runner, wish, trials[0], timing.step_seconds) for wish in wishes.stages]
+    stages = [stage for stage, _ in timed]
+    ranges = ((*stage.total_range_seconds, stage.total_seconds) for stage in stages)
+    staging = sum((Seconds(low, likely, high) for low, high, likely in ranges), Seconds())
+    planners = [
+        Planner(find_candidates(runner, trial, wishes, timing), wishes, stages, staging)
+        for trial in trials
+    ]
+    plans = [planner.plan() for planner in planners]
+    records = [each.assessment.record for planner in planners for each in planner.candidates]
+    return PlanResult(
+        budget_seconds=wishes.budget,
+        reserve_seconds=wishes.reserve,
+        results=plans,
+        stages=stages,
+        ranking=rank(planners, plans),
+        **about(trials[0].target, [*records, *(record for _, record in timed)]),
+    )

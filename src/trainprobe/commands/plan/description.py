@@ -1,0 +1,161 @@
+"""The answer of `plan`."""
+
+from collections.abc import Iterator
+
+from trainprobe.commands.describe import common
+from trainprobe.commands.describe.common import duration_range, size, toned
+from trainprobe.commands.describe.ranks import batches, cards
+from trainprobe.commands.fit import description
+from trainprobe.records.plan import Cell, Plan, PlanResult, Rank, Stage
+from trainprobe.records.wording import count
+from trainprobe.render.blocks import Answer, Block, Code, Note, Notes, Table, Toned
+from trainprobe.units import format_duration
+
+_PARTS = {
+    "startup": "start-up",
+    "stages": "preparation",
+    "input": "waiting for data",
+    "other": "between epochs",
+    "finish": "after the last epoch",
+}
+_LISTED_FAILURES = 3
+
+
+def describe_plan(result: PlanResult) -> Iterator[Block]:
+    plans = result.results
+    detailed = min(plans, key=lambda plan: (plan.fits_budget is not None, not plan.fits_budget))
+    yield from (_headline(plan, result) for plan in plans)
+    yield from _stages(result.stages)
+    for plan in plans:
+        yield from _grid(plan)
+    yield from _parts(plans)
+    yield from description.speed(plans, detailed)
+    yield from _ranking(result.ranking)
+    yield from description.over_time(detailed)
+    yield from description.failure(detailed)
+    remarks = [*_failures(result.stages), *description.remarks(plans, detailed)]
+    yield Notes([*remarks, *common.files(result)])
+    yield from (_settings(plan) for plan in plans if plan.settings)
+
+
+def _headline(plan: Plan, result: PlanResult) -> Answer:
+    where = f" on {cards(plan)} ({plan.basis})"
+    if plan.total_seconds is None:
+        return description.headline(plan)
+    if not plan.fits_budget:
+        return Answer("TOO SLOW", "bad", where, plan.reason)
+    if "steps" in plan.settings and not plan.dataset_samples and plan.epochs == 1:
+        work = _count(plan.batches, "step")
+    else:
+        work = f"{_count(plan.epochs, 'epoch')} of {_count(plan.samples, 'sample')}"
+    kept = f", with {format_duration(result.reserve_seconds)} kept" * bool(result.reserve_seconds)
+    text = (
+        f"About {format_duration(plan.total_seconds)} ({duration_range(plan.total_range_seconds)}) "
+        f"of {format_duration(result.budget_seconds)}{kept}, in {size(plan.peak_device_bytes)} of "
+        f"{size(plan.capacity_bytes)}."
+    )
+    if sizes := batches(plan):
+        text += f" {sizes}"
+    if plan.cost is not None:
+        text += f" It costs {_money(plan.cost)}."
+    if plan.as_written_seconds:
+        text += f" As it is written, the program takes {format_duration(plan.as_written_seconds)}."
+    return Answer("FITS", "good", f"{where}: {work} at batch size {plan.batch_size}", text)
+
+
+def _stages(stages: list[Stage]) -> Iterator[Block]:
+    rows = [
+        (
+            stage.name,
+            f"{stage.samples:,}",
+            format_duration(stage.total_seconds),
+            format_duration(stage.seconds_per_sample),
+            f"{sum(stage.failures.values()):,} of {stage.calls:,}",
+        )
+        for stage in stages
+    ]
+    if rows:
+        yield Table(["Stage", "samples", "time", "each", "failed"], rows)
+
+
+def _failures(stages: list[Stage]) -> Iterator[Note]:
+    for stage in stages:
+        if not stage.samples:
+            yield Note("Warning", f"{stage.name} makes no sample in the time that it has.", "warn")
+        for cause, times in list(stage.failures.items())[:_LISTED_FAILURES]:
+            text = f"{times:,} of {stage.calls:,} calls of {stage.name} {cause}."
+            yield Note("Failed", text, "warn")
+
+
+def _grid(plan: Plan) -> Iterator[Block]:
+    """A column for each batch size. The cells come row by row."""
+    if len(plan.grid) < 2:
+        return
+    sizes = list(dict.fromkeys(cell.batch_size for cell in plan.grid))
+    rows = [plan.grid[at : at + len(sizes)] for at in range(0, len(plan.grid), len(sizes))]
+    if len(rows) == 1:
+        listed = [(c.batch_size, _figure(c.samples), _figure(c.epochs), _cell(c)) for c in rows[0]]
+        yield Table([f"Batch on {cards(plan)}", "samples", "epochs", "slow end"], listed)
+        return
+    counted = len({cell.epochs for cell in plan.grid if cell.epochs}) > 1
+    lines = [[_figure(row[0].samples), *(_cell(cell, counted) for cell in row)] for row in rows]
+    yield Table([f"Slow end on {cards(plan)}, samples", *(f"batch {n}" for n in sizes)], lines)
+
+
+def _cell(cell: Cell, with_epochs: bool = False) -> Toned:
+    if cell.verdict != "fits" or cell.total_range_seconds is None:
+        return toned(cell.verdict)
+    time = format_duration(cell.total_range_seconds[1])
+    if not cell.fits:
+        return Toned(f"{time} over", "bad")
+    return Toned(
+        f"{_count(cell.epochs, 'epoch')}, {time}" if with_epochs else f"{time} fits", "good"
+    )
+
+
+def _parts(plans: list[Plan]) -> Iterator[Block]:
+    timed = [plan for plan in plans if plan.parts_seconds]
+    if not timed:
+        return
+    rows = [
+        [_PARTS.get(name, name), *(format_duration(plan.parts_seconds[name]) for plan in timed)]
+        for name in timed[0].parts_seconds
+        if any(plan.parts_seconds[name] > 1e-3 * (plan.total_seconds or 0) for plan in timed)
+    ]
+    rows.append(["total", *(format_duration(plan.total_seconds or 0) for plan in timed)])
+    rows.append(["one epoch", *(format_duration(plan.epoch_seconds or 0) for plan in timed)])
+    yield Table(["Time", *(cards(plan) for plan in timed)], rows)
+
+
+def _ranking(ranks: list[Rank]) -> Iterator[Block]:
+    if not ranks:
+        return
+    priced = any(each.cost is not None for each in ranks)
+    rows = [
+        (
+            cards(each),
+            format_duration(each.total_seconds),
+            each.time_rank,
+            *(_money(each.cost), each.cost_rank or "-") * priced,
+        )
+        for each in ranks
+    ]
+    work = f"{_count(ranks[0].epochs, 'epoch')} of {_count(ranks[0].samples, 'sample')}"
+    yield Table([work, "time", "rank", *("cost", "rank") * priced], rows)
+
+
+def _settings(plan: Plan) -> Code:
+    lines = [f"{name.upper()} = {value}" for name, value in plan.settings.items()]
+    return Code("\n".join([f"# {cards(plan)}: {plan.command_line}", *lines]))
+
+
+def _count(number: int | None, noun: str) -> str:
+    return f"all {noun}s" if number is None else count(number, noun)
+
+
+def _figure(number: int | None) -> str:
+    return "-" if number is None else f"{number:,}"
+
+
+def _money(amount: float | None) -> str:
+    return "-" if amount is None else f"{amount:,.2f}" if amount >= 0.1 else f"{amount:.4f}"

@@ -1,0 +1,177 @@
+"""The options of `plan`, checked before any work."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from trainprobe.commands.options.placeholder import has_placeholder, with_size
+from trainprobe.commands.speed.timed import check_cpus
+from trainprobe.errors import UsageError
+from trainprobe.gpu.catalogue.cards import find_gpus
+from trainprobe.records.trial import Target, Trial
+from trainprobe.units import parse_duration
+from trainprobe.worker.launch.sources import job_library
+
+Counts = str | int | Sequence[int] | None
+Stages = str | Sequence[str] | Mapping[str, str | int]
+Prices = str | float | Mapping[str, float] | None
+
+_STAGE = "--stage make_data.py:make_sample=10m, or =2000 for a number of samples"
+_PRICE = "--price t4=0.35,a100-40gb=1.29"
+_LONGEST_LIST = 32
+
+
+@dataclass(frozen=True)
+class StageWish:
+    name: str  # file.py:function
+    budget: float | None = None
+    samples: int | None = None
+
+
+@dataclass(frozen=True)
+class Wishes:
+    budget: float
+    reserve: float
+    epochs: int | None
+    samples: list[int]
+    batch_sizes: list[int]
+    stages: list[StageWish]
+    prices: dict[str, float]  # for an hour, by the name that results give the GPU
+    cpus: int | None
+
+
+def read_wishes(
+    trials: list[Trial],
+    budget: str | float | None,
+    *,
+    reserve: str | float = 0,
+    epochs: int | str | None = None,
+    samples: Counts = None,
+    batch_sizes: Counts = None,
+    stages: Stages = (),
+    price: Prices = None,
+    cpus: int | None = None,
+) -> Wishes:
+    """Raises UsageError."""
+    check_cpus(cpus)
+    wishes = Wishes(
+        budget=_budget(budget),
+        reserve=_duration("--reserve", reserve),
+        epochs=None if epochs is None else _count("--epochs", epochs, "5"),
+        samples=_counts("--samples", samples, "2000 or --samples 500,1000,2000"),
+        batch_sizes=_counts("--batch-sizes", batch_sizes, "2,4,8"),
+        stages=_stages(stages),
+        prices=_prices(price, [t.gpu.name if t.gpu else t.device or "" for t in trials]),
+        cpus=cpus,
+    )
+    if wishes.reserve >= wishes.budget:
+        raise UsageError(
+            "--reserve takes the whole budget. Pass a smaller one, as in --reserve 1m."
+        )
+    _check_target(trials[0].target, wishes)
+    return wishes
+
+
+def _check_target(target: Target, wishes: Wishes) -> None:
+    if wishes.batch_sizes or has_placeholder(target):
+        with_size(target, 1)  # a script must say where the size goes
+    if job_library(target) and not (wishes.samples or wishes.epochs):
+        raise no_length(f"{target.name} has no data set")
+
+
+def no_length(cause: str) -> UsageError:
+    return UsageError(
+        f"{cause}, so an epoch has no length. Pass --samples N for the samples in an epoch, "
+        "or --epochs N to learn how many samples fit."
+    )
+
+
+def _budget(value: str | float | None) -> float:
+    if value is None:
+        raise UsageError("Say how much time there is, as in --budget 25m.")
+    if not (seconds := _duration("--budget", value)):
+        raise UsageError("--budget must be more than zero, as in --budget 25m.")
+    return seconds
+
+
+def _duration(option: str, value: str | float) -> float:
+    try:
+        return parse_duration(value)
+    except UsageError as error:
+        raise UsageError(f"{option}: {error}") from None
+
+
+def _count(option: str, value: object, example: str) -> int:
+    text = str(value).strip().replace("_", "")
+    if not re.fullmatch(r"[0-9]{1,15}", text) or not int(text):
+        raise UsageError(
+            f"{option} takes whole numbers above zero, not {value!r}. Pass {option} {example}."
+        )
+    return int(text)
+
+
+def _counts(option: str, value: Counts, example: str) -> list[int]:
+    if value is None:
+        return []
+    if isinstance(value, str) and re.search(r",0[0-9][0-9](,|$)", value):
+        raise UsageError(f"Commas in {option} separate a list. Pass {option} {example}.")
+    items = value.split(",") if isinstance(value, str) else value
+    counts = {
+        _count(option, n, example) for n in (items if isinstance(items, Sequence) else [items])
+    }
+    if len(counts) > _LONGEST_LIST:
+        raise UsageError(f"{option} takes at most {_LONGEST_LIST} numbers.")
+    return sorted(counts)
+
+
+def _stages(stages: Stages) -> list[StageWish]:
+    if isinstance(stages, Mapping):
+        stages = [f"{name}={amount}" for name, amount in stages.items()]
+    return [_stage(text) for text in ([stages] if isinstance(stages, str) else stages)]
+
+
+def _stage(text: str) -> StageWish:
+    name, _, amount = str(text).rpartition("=")
+    file, _, function = name.rpartition(":")
+    if not (file.endswith(".py") and function.isidentifier() and amount.strip()):
+        raise UsageError(f"--stage {text} is not a stage. Write it like {_STAGE}.")
+    if not os.path.isfile(file):
+        raise UsageError(f"--stage {text}: there is no file {file}.")
+    if amount.strip().replace("_", "").isdecimal():
+        wish = StageWish(name, samples=int(amount.strip().replace("_", "")))
+    else:
+        wish = StageWish(name, budget=_duration("--stage", amount))
+    if not (wish.samples or wish.budget):
+        raise UsageError(f"--stage {text} asks for nothing. Write it like {_STAGE}.")
+    return wish
+
+
+def _prices(price: Prices, names: list[str]) -> dict[str, float]:
+    if price is None:
+        return {}
+    if isinstance(price, Mapping):
+        pairs = [(str(name), str(amount)) for name, amount in price.items()]
+    else:
+        pairs = [item.rpartition("=")[::2] for item in str(price).split(",")]
+    return {_priced(name.strip(), names): _amount(amount) for name, amount in pairs}
+
+
+def _priced(name: str, names: list[str]) -> str:
+    if not name and len(names) > 1:
+        raise UsageError(f"Give each GPU its own price for an hour, as in {_PRICE}.")
+    if not name or name in names:
+        return name or names[0]
+    if (found := find_gpus(name)[0].name) not in names:
+        raise UsageError(f"--price names {found}, which is not planned for. Add it to --gpu.")
+    return found
+
+
+def _amount(text: str) -> float:
+    try:
+        if 0 <= (amount := float(text.strip().lstrip("$"))) < math.inf:
+            return amount
+    except ValueError:
+        pass
+    raise UsageError(f"{text!r} is not a price for an hour. Write it like {_PRICE}.")

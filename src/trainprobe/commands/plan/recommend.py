@@ -1,0 +1,220 @@
+"""From one GPU's timed candidates to its plan, and from several plans to a ranking."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from trainprobe.commands.plan.budget import Schedule, Work, least_work, most_work, round_up
+from trainprobe.commands.plan.candidates import Candidate
+from trainprobe.commands.plan.options import Wishes, no_length
+from trainprobe.commands.speed.seconds import Parts, Seconds
+from trainprobe.commands.verdict.ranks import global_batch
+from trainprobe.records.plan import Cell, Plan, Rank, Stage
+from trainprobe.records.results import Fit
+from trainprobe.records.wording import count
+from trainprobe.runner.targets import command_line
+from trainprobe.units import format_duration
+
+_ORDER = ("startup", "stages", "training", "input", "validation", "saving", "other", "finish")
+_VERDICTS = ("fits", "tight", "unknown", "oom")
+
+
+class Option(NamedTuple):
+    """A cell of the grid: the most that fits, or else the least that was asked for."""
+
+    candidate: Candidate
+    schedule: Schedule
+    work: Work
+    fits: bool
+    time: Parts
+
+
+@dataclass
+class Planner:
+    candidates: list[Candidate]
+    wishes: Wishes
+    stages: list[Stage]
+    staging: Seconds
+
+    def plan(self) -> Plan:
+        rows: list[int | None] = [*self.wishes.samples] or [None]
+        grid = [(row, c, self._option(c, row)) for row in rows for c in self.candidates]
+        options = [option for *_, option in grid if option]
+        if fitting := [option for option in options if option.fits]:
+            plan = self._recommend(max(fitting, key=lambda o: (*o.work, -o.time.total.likely)))
+        elif roomy := [option for option in options if option.candidate.has_room(option.work)]:
+            plan = self._too_slow(min(roomy, key=lambda option: option.time.total.high))
+        else:
+            plan = self._no_room(options)
+        plan.grid = [_cell(*entry) for entry in grid]
+        return plan
+
+    def quickest(self, work: Work) -> tuple[Candidate, float] | None:
+        times = [
+            (each, self._time(each.schedule, work).total.likely)
+            for each in self.candidates
+            if each.schedule and each.has_room(work)
+        ]
+        return min(times, key=lambda pair: pair[1], default=None)
+
+    def cost(self, fit: Fit, seconds: float) -> float | None:
+        price = self.wishes.prices.get(fit.gpu)
+        return None if price is None else price * (fit.world_size or 1) * seconds / 3600
+
+    @property
+    def _training_seconds(self) -> float:
+        return self.wishes.budget - self.wishes.reserve - self.staging.high
+
+    def _time(self, schedule: Schedule, work: Work) -> Parts:
+        return schedule.time(work) + Parts(stages=self.staging)
+
+    def _asked(self, candidate: Candidate, samples: int | None) -> tuple[int | None, int | None]:
+        """The samples and epochs that are fixed. The other is what the plan finds."""
+        schedule, shape, epochs = candidate.schedule, candidate.shape, self.wishes.epochs
+        assert schedule is not None and shape is not None
+        if samples or epochs:
+            return samples, epochs
+        if schedule.samples:
+            return schedule.samples, None
+        if shape.loader is not None:
+            raise no_length("The data set is iterable and has no __len__")
+        if candidate.assessment.trial.target.kind == "job":
+            raise no_length("The Job does not state its samples")
+        if not shape.counts_steps:
+            raise no_length(f"The loop at {shape.passes[0].site} does not say how long it is")
+        return None, 1  # a program that counts steps is told how many fit
+
+    def _option(self, candidate: Candidate, row: int | None) -> Option | None:
+        if (schedule := candidate.schedule) is None:
+            return None
+        samples, epochs = self._asked(candidate, row)
+        most = most_work(schedule, self._training_seconds, samples, epochs, candidate.has_room)
+        work = most or least_work(schedule, samples, epochs)
+        return Option(candidate, schedule, work, most is not None, self._time(schedule, work))
+
+    def _recommend(self, option: Option) -> Plan:
+        candidate, schedule, work, *_ = option
+        plan = self._describe(option)
+        plan.fits_budget, plan.epochs = True, work.epochs
+        samples, epochs = self._asked(candidate, work.samples if self.wishes.samples else None)
+        if samples and epochs:
+            plan.limited_by = "request" if work.samples == self.wishes.samples[-1] else "time"
+        else:
+            in_time = most_work(schedule, self._training_seconds, samples, epochs)
+            plan.limited_by = "time" if in_time == work else "memory"
+        if plan.limited_by == "memory":
+            plan.warnings.append("Growing memory limits this plan before time does.")
+        settings = {"samples": work.samples, "batch_size": plan.batch_size, "epochs": work.epochs}
+        if candidate.shape and candidate.shape.counts_steps and plan.batches:
+            settings["steps"] = plan.batches
+        settings |= {f"{s.name.rpartition(':')[2]}_count": s.samples for s in self.stages}
+        plan.settings = {name: value for name, value in settings.items() if value is not None}
+        return plan
+
+    def _too_slow(self, option: Option) -> Plan:
+        plan = self._describe(option)
+        least = round_up(option.time.total.high + self.wishes.reserve)
+        plan.fits_budget, plan.epochs, plan.smallest_budget_seconds = False, 0, least
+        plan.limited_by = "time"
+        samples, epochs = option.work
+        plan.reason = (
+            f"Nothing fits in {format_duration(self.wishes.budget)}. The smallest budget that "
+            f"would is {format_duration(least)}, for {count(epochs, 'epoch')} of "
+            f"{samples:,} samples."
+        )
+        return plan
+
+    def _no_room(self, options: list[Option]) -> Plan:
+        """The smallest size tells most, unless a larger one came closer."""
+        least = {id(option.candidate): option.work for option in reversed(options)}
+        fits = [
+            (each, each.fit_for(least[id(each)]) if id(each) in least else each.assessment.fit)
+            for each in self.candidates
+        ]
+        candidate, fit = min(fits, key=lambda pair: _VERDICTS.index(pair[1].verdict))
+        plan = Plan(**vars(fit))
+        plan.batch_size = candidate.batch_size
+        if fit.verdict == "fits" and candidate.most_epochs:
+            plan.verdict = "oom"
+            plan.reason = f"Its memory grows, and lasts for {candidate.most_epochs} epochs."
+        if plan.verdict == "fits":  # it ran, but could not be timed
+            plan.verdict, plan.reason = "unknown", "The program gave no steps to time."
+        elif plan.verdict != "unknown":
+            plan.fits_budget, plan.epochs, plan.limited_by = False, 0, "memory"
+        return plan
+
+    def _describe(self, option: Option) -> Plan:
+        candidate, schedule, work, _, time = option
+        fit, total = candidate.fit_for(work), time.total
+        plan = Plan(**vars(fit))
+        plan.batch_size, plan.samples = candidate.batch_size, work.samples
+        if fit.world_size:
+            activity = candidate.assessment.record.findings
+            plan.global_batch_size = global_batch(plan.batch_size, activity)
+        plan.batches = schedule.batches_for(work.samples) * work.epochs
+        plan.total_seconds, plan.total_range_seconds = total.likely, (total.low, total.high)
+        plan.parts_seconds = {name: time[name].likely for name in _ORDER}
+        plan.epoch_seconds = time.without("startup", "stages", "finish").total.likely / work.epochs
+        plan.dataset_samples = schedule.samples
+        if written := schedule.as_written():
+            plan.as_written_seconds = written.likely + self.staging.likely
+        plan.cost = self.cost(fit, total.likely)
+        plan.command_line = command_line(candidate.assessment.trial.target)
+        plan.warnings = [*fit.warnings, *schedule.notes]
+        plan.assumptions = [*fit.assumptions, *self._assumptions(option)]
+        return plan
+
+    def _assumptions(self, option: Option) -> list[str]:
+        fit, known = option.candidate.assessment.fit, option.schedule.samples
+        found = []
+        if fit.basis == "simulated":
+            found.append(
+                "Start-up, data loading and stages were timed on this machine. Starting CUDA, "
+                "making the weights and writing checkpoints are allowances."
+            )
+        if missing := [name for name in fit.not_reached if name in ("evaluation", "saving")]:
+            found.append(f"No {' or '.join(missing)} was seen, so none is counted.")
+        if known and known != option.work.samples:
+            found.append(
+                f"The program was run with {known:,} samples. Start-up and validation are taken "
+                f"to be as long with {option.work.samples:,}."
+            )
+        return found
+
+
+def rank(planners: list[Planner], plans: list[Plan]) -> list[Rank]:
+    """Each plan fills the budget, so GPUs are compared on the smallest of them."""
+    planned = [plan for plan in plans if plan.fits_budget] or plans
+    works = [Work(plan.samples, plan.epochs or 1) for plan in planned if plan.samples]
+    if len(plans) < 2 or not works:
+        return []
+    work, ranks = min(works, key=lambda work: work.samples * work.epochs), []
+    for planner, plan in zip(planners, plans, strict=True):
+        if found := planner.quickest(work):
+            candidate, seconds = found
+            cost = planner.cost(plan, seconds)
+            ranks.append(Rank(plan.gpu, *work, candidate.batch_size, seconds, cost))
+            ranks[-1].world_size = plan.world_size
+    ranks.sort(key=lambda each: each.total_seconds)
+    for place, each in enumerate(ranks, start=1):
+        each.time_rank = place
+    priced = sorted((each for each in ranks if each.cost is not None), key=lambda r: r.cost or 0)
+    for place, each in enumerate(priced, start=1):
+        each.cost_rank = place
+    return ranks
+
+
+def _cell(samples: int | None, candidate: Candidate, option: Option | None) -> Cell:
+    if option is None:
+        return Cell(samples, candidate.batch_size, candidate.assessment.fit.verdict)
+    total, verdict = option.time.total, candidate.fit_for(option.work).verdict
+    if verdict == "fits" and not candidate.has_room(option.work):
+        verdict = "oom"
+    return Cell(
+        samples=option.work.samples,
+        batch_size=candidate.batch_size,
+        verdict=verdict,
+        fits=option.fits,
+        epochs=option.work.epochs,
+        total_seconds=total.likely,
+        total_range_seconds=(total.low, total.high),
+    )

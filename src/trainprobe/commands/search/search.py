@@ -1,0 +1,245 @@
+"""The search for the largest size: each one is a whole trial, from clean state."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from trainprobe.commands.options.placeholder import with_size
+from trainprobe.commands.search import reach
+from trainprobe.commands.search.accumulation import accumulating
+from trainprobe.commands.search.sizes import Outcome, Probe, bracket, next_size
+from trainprobe.commands.verdict.assess import Assessment, assess
+from trainprobe.commands.verdict.judge import judge
+from trainprobe.errors import UsageError
+from trainprobe.records.activity import Activity
+from trainprobe.records.batch import Limit
+from trainprobe.records.record import Record
+from trainprobe.records.trial import Trial
+from trainprobe.runner.runner import Runner
+
+REAL_SHARE = 0.95  # a measured verdict has no margin of its own, and no two real runs are alike
+_FIXED = ("weights", "optimizer_state", "context")
+_COSTLY = ("timeout", "host-memory", "unsupported")  # not worth narrowing down
+_NEAR = 1.15  # this close to a good size, what an overrun would have needed adds nothing
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Which sizes may be chosen. Raises UsageError."""
+
+    min: int = 1
+    max: int | None = None
+    multiple_of: int = 1
+    fraction: float = 1.0
+    effective: int | None = None  # only its divisors, each run with accumulation
+
+    def __post_init__(self) -> None:
+        counts = {
+            "--min": self.min,
+            "--max": self.max,
+            "--multiple-of": self.multiple_of,
+            "--effective-batch": self.effective,
+        }
+        for flag, count in counts.items():
+            whole = isinstance(count, int) and not isinstance(count, bool)
+            if count is not None and not (whole and 0 < count < 2**40):
+                raise UsageError(f"{flag} is a whole number above 0, not {count!r}.")
+        if not 0 < self.fraction <= 1:
+            raise UsageError("--fraction is above 0 and at most 1, as in --fraction 0.6.")
+        if not self.sizes():
+            given = ", ".join(f"{flag} {n}" for flag, n in counts.items() if n not in (None, 1))
+            raise UsageError(f"No size meets all of {given}. Loosen one.")
+
+    def sizes(self) -> Sequence[int]:
+        step = self.multiple_of
+        allowed = range(-(-self.min // step) * step, (self.max or reach.LARGEST) + 1, step)
+        if (total := self.effective) is None:
+            return allowed
+        small = [n for n in range(1, math.isqrt(total) + 1) if total % n == 0]
+        return sorted(n for n in {*small, *(total // n for n in small)} if n in allowed)
+
+
+@dataclass
+class Search:
+    """What a search found. `size` is None if no size is good."""
+
+    assessments: dict[int, Assessment] = field(default_factory=dict)  # in the order of running
+    objections: dict[int, str] = field(default_factory=dict)  # to sizes whose verdict is fits
+    size: int | None = None
+    limited_by: Limit = "error"
+    obstacle: int | None = None  # the size that stopped it, or that best shows why none is good
+    ceiling: int | None = None  # the size of the data set, or where memory stopped growing
+
+    @property
+    def chosen(self) -> Assessment | None:
+        return None if self.size is None else self.assessments[self.size]
+
+
+def search(
+    runner: Runner,
+    trial: Trial,
+    limits: Limits = Limits(),
+    *,
+    epochs: float | None = None,
+    resize: Callable[[int], Trial] | None = None,
+    known: tuple[int, Assessment] | None = None,
+) -> Search:
+    """The largest size with the verdict `fits`, and what rules out the next.
+
+    `resize` makes the trial for a size, if no placeholder does. `known` is an earlier trial
+    and its size, to start the curve from.
+    """
+    resize = resize or (lambda size: replace(trial, target=with_size(trial.target, size)))
+    searcher = _Searcher(runner, resize, limits, epochs)
+    hints = [searcher.probe(*known)] if known else []
+    while (size := searcher.next(hints)) is not None:
+        searcher.run(size)
+    return searcher.conclude()
+
+
+class _Searcher:
+    def __init__(
+        self, runner: Runner, resize: Callable[[int], Trial], limits: Limits, epochs: float | None
+    ) -> None:
+        self._runner = runner
+        self._resize = resize
+        self._limits = limits
+        self._epochs = epochs
+        self._sizes = limits.sizes()
+        self._found = Search()
+        self._probes: list[Probe] = []
+        self._capacity: int | None = None  # of a real device
+
+    def next(self, hints: Sequence[Probe]) -> int | None:
+        probes, ceiling = self._within_reach()
+        tried = self._found.assessments
+        endings = [tried[p.size].record.ending for p in probes if p.outcome == "error"]
+        if sum(ending in _COSTLY for ending in endings) > (bracket(probes)[0] is not None):
+            return None
+        if ceiling and ceiling.cause == "no-effect":  # unless the data ran out below every trial
+            smaller = (n for n in self._sizes[:2] if n < ceiling.size and n not in tried)
+            return next(smaller, None)
+        sizes = self._sizes[: bisect_right(self._sizes, ceiling.size)] if ceiling else self._sizes
+        if not sizes:
+            raise UsageError(
+                f"The program has only {ceiling and ceiling.size} samples to give, and the "
+                f"smallest size allowed is {self._sizes[0]}. Lower --min or --multiple-of."
+            )
+        return next_size(probes, sizes, hints)
+
+    def run(self, size: int) -> None:
+        trial = self._resize(size)
+        if self._limits.effective:
+            trial = accumulating(trial, self._limits.effective // size)
+        best = max((p.size for p in self._probes if p.outcome == "good"), default=0)
+        try:
+            if trial.gpu is None:
+                assessment = self._measure(trial)
+            else:
+                trial = replace(trial, explain_oom=size > best * _NEAR)
+                assessment = assess(self._runner, trial, self._epochs)
+                assessment.trial = replace(assessment.trial, explain_oom=True)
+        except UsageError as error:
+            if not self._probes:
+                raise
+            record = Record("usage", str(error))
+            assessment = Assessment(trial, judge(trial, record), record)
+        self._found.assessments[size] = assessment
+        self._probes.append(self.probe(size, assessment))
+        if objection := self._objection(size, assessment)[1]:
+            self._found.objections[size] = objection
+
+    def probe(self, size: int, assessment: Assessment) -> Probe:
+        fit, outcome = assessment.fit, self._objection(size, assessment)[0]
+        peak, capacity = fit.peak_device_bytes, fit.capacity_bytes
+        partial = fit.basis == "measured" and outcome != "good"
+        if (
+            not peak
+            or not capacity
+            or outcome == "error"
+            or partial
+            or _fell_back(size, assessment)
+        ):
+            return Probe(size, outcome)
+        if fit.basis == "measured":
+            load = _steady_peak(assessment.record.findings) / self._budget(capacity)
+        else:
+            high = (fit.peak_device_range_bytes or (peak, peak))[1]
+            load = max(high, peak / self._limits.fraction) / capacity
+        fixed = sum(fit.breakdown_bytes.get(name, 0) for name in _FIXED)
+        return Probe(size, outcome, load, load * fixed / peak)
+
+    def conclude(self) -> Search:
+        found, (probes, ceiling) = self._found, self._within_reach()
+        low, high = bracket(probes)
+        found.ceiling = ceiling.size if ceiling else None
+        if ceiling and ceiling.cause == "no-effect":
+            found.limited_by, found.obstacle = "no-effect", ceiling.size
+            return found
+        found.size = low.size if low and low.outcome == "good" else None
+        if stop := high or (None if low else (probes or self._probes)[0]):
+            found.obstacle, found.limited_by = stop.size, self._cause(stop)
+        elif ceiling and ceiling.size <= self._sizes[-1]:
+            found.limited_by = ceiling.cause
+        else:
+            whole = found.size == self._limits.effective
+            found.limited_by = "effective-batch" if whole else "max"
+        return found
+
+    def _within_reach(self) -> tuple[list[Probe], reach.Ceiling | None]:
+        tried = self._found.assessments
+        runs = {p.size: tried[p.size].record.findings for p in self._probes if p.outcome == "good"}
+        ceiling = reach.ceiling(runs, self._sizes[-1], bool(self._limits.effective))
+        return [p for p in self._probes if not ceiling or p.size <= ceiling.size], ceiling
+
+    def _objection(self, size: int, assessment: Assessment) -> tuple[Outcome, str]:
+        fit, activity = assessment.fit, assessment.record.findings
+        if fit.verdict != "fits":
+            return "error" if fit.verdict == "unknown" else "over", ""
+        if reach.never_trained(activity):
+            return "error", "It never stepped its optimizer. Is there less data than one batch?"
+        if reach.fell_back(activity, size):
+            return "over", "It caught an out-of-memory error, so this size did not run."
+        allowed = self._limits.fraction * (fit.capacity_bytes or 0)
+        if fit.basis == "simulated" and (fit.peak_device_bytes or 0) > allowed:
+            return "over", f"It takes more than {self._limits.fraction * 100:g}% of the memory."
+        return "good", ""
+
+    def _cause(self, probe: Probe) -> Limit:
+        if probe.outcome == "over":
+            return "fraction" if self._limits.fraction < 1 else "memory"
+        idle = probe.size in self._found.objections
+        return "dataset" if idle and self._found.size else "error"
+
+    def _budget(self, capacity: int) -> int:
+        return int(capacity * min(self._limits.fraction, REAL_SHARE))
+
+    def _measure(self, trial: Trial) -> Assessment:
+        """Run under a cap. Peaks alone would mislead: caches and cuDNN take whatever is free."""
+        if self._capacity is None:
+            first = assess(self._runner, trial, self._epochs)
+            self._capacity = capacity = first.fit.capacity_bytes
+            peak = first.fit.peak_device_bytes or 0
+            if not capacity or first.fit.verdict != "fits" or peak <= self._budget(capacity):
+                return first
+            return self._measure(trial)
+        capped = replace(trial, memory_bytes=self._budget(self._capacity))
+        assessment = assess(self._runner, capped, self._epochs)
+        fit = assessment.fit
+        fit.capacity_bytes = self._capacity
+        if fit.verdict in ("fits", "tight"):
+            fit.headroom_bytes = self._capacity - (fit.peak_device_bytes or 0)
+            fit.verdict = "fits" if fit.headroom_bytes >= 0 else "tight"
+        return replace(assessment, trial=trial)
+
+
+def _fell_back(size: int, assessment: Assessment) -> bool:
+    activity = assessment.record.findings
+    return assessment.fit.verdict != "oom" and reach.fell_back(activity, size)
+
+
+def _steady_peak(activity: Activity) -> int:
+    """Without the first step, in which cudnn.benchmark tries out its largest workspaces."""
+    spans = [span for span in activity.spans if span.update] or activity.spans
+    return max(span.end.peak_allocated + span.end.outside for span in spans)

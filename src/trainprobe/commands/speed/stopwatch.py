@@ -1,0 +1,49 @@
+"""The measured step time in an answer from a real device."""
+
+import statistics
+from itertools import pairwise
+
+from trainprobe.commands.speed.pipeline import main_loader
+from trainprobe.gpu.timing.step import step_windows
+from trainprobe.records.activity import Activity, Reading
+from trainprobe.records.results import Fit
+from trainprobe.ties import quartiles
+
+_ENOUGH = 3  # steps; with more, the earliest is dropped as warm-up too
+_NOISY = 0.25  # the interquartile range, as a share of the median
+
+
+def add_measured_step(fit: Fit, activity: Activity, is_job: bool) -> None:
+    times, batches = step_times(activity, is_job)
+    if not times:
+        return
+    fit.step_seconds = median = statistics.median(times)
+    low, _, high = quartiles(times)
+    fit.step_range_seconds = low, high
+    if size := activity.batch_size:
+        fit.samples_per_second = size * activity.replicas * batches / median
+    if len(activity.steps) < 2:
+        fit.warnings.append("Only one step ran, so its time includes the warm-up.")
+    elif high - low > _NOISY * median:
+        fit.warnings.append(
+            f"The {len(times)} timed steps differ widely. Is something else using the machine?"
+        )
+
+
+def step_times(activity: Activity, is_job: bool) -> tuple[list[float], int]:
+    """The time of each step after the first, without waiting for data, and the batches in one."""
+    if not activity.backwards:
+        times, batches = [_working(a, b) for a, b in pairwise(activity.steps)], 1
+    else:
+        # Without a loader, what a script does between steps is make its data.
+        fed = is_job or main_loader(activity) is not None
+        ends = [Reading(), *(span.end for span in activity.spans)]
+        windows = step_windows(activity)
+        kept = [[i for i in w.spans if fed or activity.spans[i].phase != "inputs"] for w in windows]
+        times = [sum(_working(ends[i], ends[i + 1]) for i in spans) for spans in kept]
+        batches = statistics.mode(window.batches for window in windows) if windows else 1
+    return [time for time in times[len(times) > _ENOUGH :] if time > 0], batches
+
+
+def _working(begin: Reading, end: Reading) -> float:
+    return (end.clock - begin.clock) - (end.waited - begin.waited)

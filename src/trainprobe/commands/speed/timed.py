@@ -1,0 +1,93 @@
+"""The times that only a run can give: a real device's step, and the data loader's pace."""
+
+import math
+import statistics
+from dataclasses import replace
+from itertools import pairwise
+
+from trainprobe.commands.speed.pipeline import add_input, feed_of, main_loader
+from trainprobe.commands.speed.stopwatch import add_measured_step
+from trainprobe.commands.verdict.assess import Assessment, assess
+from trainprobe.errors import UsageError
+from trainprobe.records.activity import Activity
+from trainprobe.records.trial import Timing, Trial
+from trainprobe.runner.runner import Runner
+
+GLANCE = Timing(loader_seconds=0.4, step_seconds=0.4, steps_only=True)
+
+_COUNTING_AN_OPERATOR = 50e-6  # seconds that the tensor tracker adds, at the most
+_TOLERATED = 0.02  # of a step
+_JOB_STEPS = (8, 100)
+
+
+def assess_timed(
+    runner: Runner, trial: Trial, epochs: float | None = None, cpus: int | None = None
+) -> Assessment:
+    """Like `assess`, with the measured step and the input pipeline."""
+    check_cpus(cpus)
+    assessment = assess(runner, with_loader_timing(trial, GLANCE), epochs)
+    add_timing(runner, assessment, cpus)
+    assessment.trial = replace(assessment.trial, options=trial.options)  # for trials made from it
+    return assessment
+
+
+def check_cpus(cpus: int | None) -> None:
+    if cpus is not None and (not isinstance(cpus, int) or cpus < 1):
+        raise UsageError("--cpus is the number of cores where the run will be, as in --cpus 2.")
+
+
+def with_loader_timing(trial: Trial, timing: Timing) -> Trial:
+    """Not where batches that are read ahead would count as the device's memory."""
+    seconds = 0 if trial.device in ("cpu", "mps") else timing.loader_seconds
+    return replace(trial, options=Timing(seconds, most_epochs=timing.most_epochs))
+
+
+def add_timing(
+    runner: Runner, assessment: Assessment, cpus: int | None = None, timing: Timing = GLANCE
+) -> Activity | None:
+    """Complete the assessment's fit, with one more trial if need be. Returns the run timed."""
+    trial, fit = assessment.trial, assessment.fit
+    activity: Activity | None = assessment.record.findings
+    ran = assessment.record.ending in ("finished", "stopped")
+    if activity is None or not ran or not fit.peak_device_bytes:
+        return None
+    if _needs_another_run(trial, activity, timing):
+        record = runner.run(_timed_trial(trial, activity, timing, fit.verdict == "oom"))
+        if record.ending in ("finished", "stopped") and record.findings.steps:
+            activity = record.findings
+        elif trial.device:
+            fit.warnings.append(
+                f"The run that times the steps failed, so they were timed while memory was "
+                f"counted, and may be too slow. {record.detail}"
+            )
+    assert activity is not None
+    if trial.device and not trial.world:  # real ranks were timed when they were assessed
+        add_measured_step(fit, activity, trial.target.kind == "job")
+    add_input(fit, activity, cpus)
+    return activity
+
+
+def _needs_another_run(trial: Trial, activity: Activity, timing: Timing) -> bool:
+    if trial.device and trial.world:  # real ranks are started together, and only once
+        return False
+    loader = main_loader(activity)
+    untimed = not (isinstance(trial.options, Timing) and trial.options.loader_seconds)
+    if untimed and loader and loader.workers and not feed_of(activity, loader):
+        return True
+    if trial.device is None or len(activity.steps) < 2:
+        return False
+    if not timing.steps_only:
+        return True
+    a, b = activity.steps[-2:]
+    return (b.operators - a.operators) * _COUNTING_AN_OPERATOR > _TOLERATED * (b.clock - a.clock)
+
+
+def _timed_trial(trial: Trial, seen: Activity, timing: Timing, too_large: bool) -> Trial:
+    if trial.device is None:  # only the loader is still to be timed
+        return replace(with_loader_timing(trial, timing), capped=not too_large)
+    target = trial.target
+    if target.kind == "job" and len(seen.steps) > 1:
+        step = statistics.median(b.clock - a.clock for a, b in pairwise(seen.steps))
+        steps = min(max(math.ceil(timing.step_seconds / step), _JOB_STEPS[0]), _JOB_STEPS[1])
+        target = replace(target, args=(*target.args, "--steps", str(steps)))
+    return replace(trial, target=target, options=timing)

@@ -1,0 +1,1 @@
+"""From trials to the memory verdict for one GPU."""

@@ -1,0 +1,147 @@
+"""One verdict: the trials that it takes, from the first run to "how much would it need"."""
+
+import platform
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trainprobe.commands.speed.stopwatch import add_measured_step
+from trainprobe.commands.verdict import ranks
+from trainprobe.commands.verdict.coverage import untaken_branches
+from trainprobe.commands.verdict.judge import is_oom, judge
+from trainprobe.commands.verdict.peak import find_peak
+from trainprobe.records.record import Record
+from trainprobe.records.results import Fit
+from trainprobe.records.trial import Target, Trial
+from trainprobe.records.wording import listed
+from trainprobe.runner.runner import Runner
+from trainprobe.runner.targets import command_line
+from trainprobe.version import __version__
+
+# Errors that a program raises when it has seen fewer batches than it expected.
+_ABOUT_LENGTH = re.compile(
+    r"inconsistent|length|size|shape|broadcast|out of (range|bounds)|StopIteration|"
+    r"IndexError|KeyError|AssertionError|FileNotFoundError",
+    re.IGNORECASE,
+)
+_WHOLE = ("finished", "stopped")
+
+
+@dataclass
+class Assessment:
+    trial: Trial
+    fit: Fit
+    record: Record  # the one that the figures come from
+
+
+def assess(runner: Runner, trial: Trial, epochs: float | None = None) -> Assessment:
+    """With several ranks, the assessment of the fullest."""
+    if trial.world is None:
+        alone = _assess_one(runner, trial, epochs)
+        ranks.point_to_nproc(alone.fit)
+        return alone
+    each = (_simulate_ranks if trial.gpu else _measure_ranks)(runner, trial, epochs)
+    fits = {rank: one.fit for rank, one in each.items()}
+    rank = ranks.fullest(fits)
+    ranks.add_world(trial.world, fits, rank, each[rank].record.findings)
+    return each[rank]
+
+
+def _simulate_ranks(runner: Runner, trial: Trial, epochs: float | None) -> dict[int, Assessment]:
+    assert trial.world is not None
+    each: dict[int, Assessment] = {}
+    for rank in trial.world.ranks:
+        first = each[0].record if each else None
+        each[rank] = _assess_one(runner, ranks.as_rank(trial, rank, first), epochs)
+    return each
+
+
+def _measure_ranks(runner: Runner, trial: Trial, epochs: float | None) -> dict[int, Assessment]:
+    each = {}
+    for rank, record in ranks.run_real_ranks(runner, trial).items():
+        each[rank] = Assessment(trial, judge(trial, record, None, epochs), record)
+        if _may_be_our_fault(trial, record):
+            each[rank].fit.warnings.append("Its loops had been shortened before it failed.")
+        if each[rank].fit.verdict in ("fits", "tight"):
+            add_measured_step(each[rank].fit, record.findings, trial.target.kind == "job")
+    return each
+
+
+def _assess_one(runner: Runner, trial: Trial, epochs: float | None) -> Assessment:
+    record = runner.run(trial)
+    warning = ""
+    if _may_be_our_fault(trial, record):
+        trial, record, warning = _run_unshortened(runner, trial, record)
+    trial, record = _try_branches(runner, trial, record)
+    uncapped = None
+    if trial.gpu is not None and trial.explain_oom and is_oom(trial, record):
+        uncapped = runner.run(replace(trial, capped=False))
+    fit = judge(trial, record, uncapped, epochs)
+    fit.warnings += [warning] if warning else []
+    if trial.forced:
+        fit.assumptions.append(
+            f"The code under `if` at {listed(trial.forced)} waits for a counter, so it was made to "
+            "run early. The figures assume that the real run gets to it."
+        )
+    return Assessment(trial, fit, uncapped if uncapped and fit.needed_bytes else record)
+
+
+def about(target: Target, records: Sequence[Record]) -> dict[str, Any]:
+    """The fields that every result has."""
+    environment = {
+        "trainprobe": __version__,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+    }
+    for record in records:
+        environment |= getattr(record.findings, "versions", {})
+    return {
+        "target": command_line(target),
+        "environment": environment,
+        "protection": next((record.protection for record in records if record.protection), ""),
+        "redirected": sorted({path for record in records for path in record.redirected}),
+    }
+
+
+def _try_branches(runner: Runner, trial: Trial, record: Record) -> tuple[Trial, Record]:
+    """Run again, taking the branches that waited for a counter. Keep the run that needs more."""
+    if record.ending not in _WHOLE or is_oom(trial, record):
+        return trial, record
+    if not (places := untaken_branches(record, record.findings)):
+        return trial, record
+    forced = replace(trial, forced=tuple(places))
+    other = runner.run(forced)
+    if is_oom(forced, other):
+        return forced, other
+    if other.ending not in _WHOLE:  # it could not run out of turn, and stays a warning
+        return trial, record
+    if find_peak(other.findings).device > 1.01 * find_peak(record.findings).device:
+        return forced, other
+    record.findings.branches |= {p: True for p in places if other.findings.branches.get(p)}
+    return trial, record
+
+
+def _may_be_our_fault(trial: Trial, record: Record) -> bool:
+    failed = record.ending in ("raised", "exited") and not is_oom(trial, record)
+    return failed and record.findings is not None and record.findings.shortened
+
+
+def _run_unshortened(runner: Runner, trial: Trial, failed: Record) -> tuple[Trial, Record, str]:
+    """Try again with whole evaluations, and then with nothing skipped while that is quick."""
+    loops = failed.findings.loops
+    if any(loop.kind == "loader" and loop.cut and not loop.trains for loop in loops):
+        patient = replace(trial, patient=True)
+        if not _may_be_our_fault(patient, record := runner.run(patient)):
+            return patient, record, ""
+    whole = replace(trial, shorten=False)
+    record = runner.run(whole)
+    if record.ending != "stopped":
+        return whole, record, ""
+    if not _ABOUT_LENGTH.search(failed.detail):
+        return trial, failed, "Its loops had been shortened before it failed."
+    warning = (
+        "With its loops shortened the program failed further on, probably because of that, so "
+        f"the verdict covers only the start of an unshortened run. {failed.detail}"
+    )
+    return whole, record, warning

@@ -1,1 +1,0 @@
-"""What users ask. Each question requests trials and turns their records into a result."""

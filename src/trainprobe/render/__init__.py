@@ -1,0 +1,1 @@
+"""Blocks as text, Markdown, HTML and CSV. Nothing here computes."""

@@ -1,0 +1,33 @@
+"""Renders a report's blocks as HTML with inline SVG: one file, no scripts, nothing fetched."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from trainprobe.render import blocks, geometry
+
+
+def as_page(blocks: Sequence[blocks.Block], title: str, footer: str) -> str:
+    return _templates().get_template("page.html").render(blocks=blocks, title=title, footer=footer)
+
+
+def as_fragment(blocks: Sequence[blocks.Block]) -> str:
+    """For a notebook. Its styles reach nothing outside it."""
+    return _templates().get_template("report.html").render(blocks=blocks)
+
+
+@functools.cache
+def _templates() -> Any:
+    import jinja2  # here, so that commands which write no HTML start sooner
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("trainprobe.render"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: value if hasattr(value, "__html__") else blocks.literal(value),
+    )
+    environment.globals |= {"geometry": geometry, "holds_words": blocks.holds_words}
+    environment.filters["kind"] = lambda block: type(block).__name__
+    return environment

@@ -1,1 +1,0 @@
-"""Renderings of a result. Nothing here computes."""
