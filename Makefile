@@ -12,18 +12,18 @@ demo: .venv/.core
 
 # The virtual GPU patches torch for good, so its tests run in a process of their own.
 test: .venv/.dev
-	.venv/bin/pytest -q tests/virtual
+	.venv/bin/pytest -q tests/gpu/device
 	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2 --dist loadfile
 
 test-cpu-build: .venv-cpu/.ready
 	.venv-cpu/bin/python -c "import torch; print('torch', torch.__version__)"
-	.venv-cpu/bin/pytest -q tests/virtual
+	.venv-cpu/bin/pytest -q tests/gpu/device
 
 # On a machine with a GPU, in the environment that is already there.
 test-gpu:
 	$(PYTHON) benchmarks/real_gpu.py $(OUT)
 	$(SOURCE) -c "import trainprobe; trainprobe.calibrate('$(OUT)/card.toml')"
-	$(SOURCE) -m pytest -q -s tests/gpu
+	$(SOURCE) -m pytest -q -s tests/real_gpu
 
 lint: .venv/.dev
 	.venv/bin/ruff check .

@@ -8,7 +8,7 @@ from trainprobe.commands.check.keep import Keep
 from trainprobe.commands.options.setup import Where, make_target
 from trainprobe.records.checks import CHECKS
 
-SCRIPTS = Path(__file__).parent / "check" / "scripts"
+SCRIPTS = Path(__file__).parent / "commands" / "check" / "scripts"
 
 
 @dataclass

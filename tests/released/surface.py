@@ -11,7 +11,7 @@ import typer
 import trainprobe
 from trainprobe.cli.main import app
 
-SAMPLES = next(Path(__file__).parents[1].glob("**/samples/fit-v1.json")).parent
+SAMPLES = Path(__file__).parents[1] / "commands" / "report" / "samples"
 
 
 def options():

@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from trainprobe.render import blocks
+from trainprobe.render import blocks as b
 from trainprobe.units import format_size
 
 _MOST_HEADROOM = 2.5  # a capacity further above the peak would flatten the chart
@@ -39,7 +39,7 @@ class Plot:
     labels: list[Mark]  # along the bottom
 
 
-def over_time(block: blocks.MemoryOverTime) -> Plot:
+def over_time(block: b.MemoryOverTime) -> Plot:
     timeline = block.timeline
     count = len(timeline.phases)
     scale = _scale(max(timeline.device_bytes), block.capacity, "bytes")
@@ -64,7 +64,7 @@ def over_time(block: blocks.MemoryOverTime) -> Plot:
     )
 
 
-def curve(block: blocks.Curve) -> Plot:
+def curve(block: b.Curve) -> Plot:
     points = sorted(block.points, key=lambda point: point.x)
     scale = _scale(max(point.y for point in points), block.capacity, block.unit)
     widest = 1.05 * points[-1].x or 1

@@ -4,14 +4,15 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from trainprobe.render import blocks, geometry
+from trainprobe.render import blocks as b
+from trainprobe.render import geometry
 
 
-def as_page(blocks: Sequence[blocks.Block], title: str, footer: str) -> str:
+def as_page(blocks: Sequence[b.Block], title: str, footer: str) -> str:
     return _templates().get_template("page.html").render(blocks=blocks, title=title, footer=footer)
 
 
-def as_fragment(blocks: Sequence[blocks.Block]) -> str:
+def as_fragment(blocks: Sequence[b.Block]) -> str:
     """For a notebook. Its styles reach nothing outside it."""
     return _templates().get_template("report.html").render(blocks=blocks)
 
@@ -26,8 +27,8 @@ def _templates() -> Any:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: value if hasattr(value, "__html__") else blocks.literal(value),
+        finalize=lambda value: value if hasattr(value, "__html__") else b.literal(value),
     )
-    environment.globals |= {"geometry": geometry, "holds_words": blocks.holds_words}
+    environment.globals |= {"geometry": geometry, "holds_words": b.holds_words}
     environment.filters["kind"] = lambda block: type(block).__name__
     return environment

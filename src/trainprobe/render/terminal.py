@@ -7,7 +7,7 @@ from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from trainprobe.render import blocks
+from trainprobe.render import blocks as b
 
 _STYLES = {
     "good": "green", "warn": "yellow", "bad": "red", "unsure": "magenta", "quiet": "dim",
@@ -25,66 +25,63 @@ def console(stderr: bool = False) -> Console:
     return made
 
 
-def show(blocks: Iterable[blocks.Block], on: Console, continued: bool = False) -> None:
+def show(blocks: Iterable[b.Block], on: Console, continued: bool = False) -> None:
     before: object = continued or None
     for block in blocks:
         parts = list(_render(block))
-        together = isinstance(block, blocks.Answer) and isinstance(before, blocks.Answer)
+        together = isinstance(block, b.Answer) and isinstance(before, b.Answer)
         if parts and before and not together:
             on.print()
         for part in parts:  # code is copied, so it is never broken into lines
-            on.print(part, soft_wrap=isinstance(block, blocks.Code))
+            on.print(part, soft_wrap=isinstance(block, b.Code))
         before = block if parts else before
 
 
-def as_text(blocks: Iterable[blocks.Block]) -> str:
+def as_text(blocks: Iterable[b.Block]) -> str:
     recorder = Console(width=_PIPED_WIDTH, color_system=None, force_jupyter=False)
     with recorder.capture() as captured:
         show(blocks, recorder)
     return "\n".join(line.rstrip() for line in captured.get().splitlines())
 
 
-def _text(value: object, tone: blocks.Tone = "") -> Text:
-    return Text(
-        blocks.literal(value),
-        style=_STYLES[value.tone if isinstance(value, blocks.Toned) else tone],
-    )
+def _text(value: object, tone: b.Tone = "") -> Text:
+    return Text(b.literal(value), style=_STYLES[value.tone if isinstance(value, b.Toned) else tone])
 
 
-def _render(block: blocks.Block) -> Iterator[RenderableType]:
+def _render(block: b.Block) -> Iterator[RenderableType]:
     match block:
-        case blocks.Answer():
+        case b.Answer():
             word = Text(block.word, style=f"bold {_STYLES[block.tone]}")
             yield Text.assemble(word, _text(block.text))
             if block.detail:
                 yield _text(block.detail)
-        case blocks.Heading():
+        case b.Heading():
             yield _text(block.text, "strong")
-        case blocks.Paragraph():
+        case b.Paragraph():
             yield _text(block.text)
-        case blocks.Code():
+        case b.Code():
             if block.title:
                 yield _text(block.title, "strong")
             yield _text("\n".join(f"  {line}" for line in block.text.splitlines()))
-        case blocks.Table() if block.rows:
+        case b.Table() if block.rows:
             yield _table(block)
-        case blocks.Notes() if block.notes:
+        case b.Notes() if block.notes:
             yield _notes(block)
-        case blocks.Bars() if block.bars and not block.figure_only:
+        case b.Bars() if block.bars and not block.figure_only:
             yield _table(_bars(block))
 
 
-def _table(block: blocks.Table) -> RenderableType:
+def _table(block: b.Table) -> RenderableType:
     grid = rich_table.Table(box=None, header_style="bold", pad_edge=False)
     for column, header in enumerate(block.headers):
-        words = blocks.holds_words(block, column)
+        words = b.holds_words(block, column)
         grid.add_column(_text(header), justify="left" if words else "right", overflow="fold")
     for row in block.rows:
         grid.add_row(*map(_text, row))
     return Padding(grid, (0, 0, 0, 2), expand=False)
 
 
-def _notes(block: blocks.Notes) -> RenderableType:
+def _notes(block: b.Notes) -> RenderableType:
     grid = rich_table.Table.grid(padding=(0, 1))
     grid.add_column(no_wrap=True)
     grid.add_column(overflow="fold")
@@ -93,13 +90,13 @@ def _notes(block: blocks.Notes) -> RenderableType:
     return grid
 
 
-def _bars(block: blocks.Bars) -> blocks.Table:
+def _bars(block: b.Bars) -> b.Table:
     longest = max(bar.value for bar in block.bars) or 1
     rows: list[tuple[object, ...]] = [
-        (bar.label, bar.text, blocks.Toned("#" * round(_BAR * bar.value / longest), "quiet"))
+        (bar.label, bar.text, b.Toned("#" * round(_BAR * bar.value / longest), "quiet"))
         for bar in block.bars
     ]
     if block.total:
         label, figure, remark = block.total
-        rows.append((blocks.Toned(label, "strong"), blocks.Toned(figure, "strong"), remark))
-    return blocks.Table([block.title, "", ""], rows, words=[2])
+        rows.append((b.Toned(label, "strong"), b.Toned(figure, "strong"), remark))
+    return b.Table([block.title, "", ""], rows, words=[2])

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from trainprobe.commands.describe import common
 from trainprobe.commands.describe.common import duration_range, size, toned
 from trainprobe.commands.describe.ranks import batches, cards
-from trainprobe.commands.fit import description
+from trainprobe.commands.fit import description as fit_description
 from trainprobe.records.plan import Cell, Plan, PlanResult, Rank, Stage
 from trainprobe.records.wording import count
 from trainprobe.render.blocks import Answer, Block, Code, Note, Notes, Table, Toned
@@ -29,11 +29,11 @@ def describe_plan(result: PlanResult) -> Iterator[Block]:
     for plan in plans:
         yield from _grid(plan)
     yield from _parts(plans)
-    yield from description.speed(plans, detailed)
+    yield from fit_description.speed(plans, detailed)
     yield from _ranking(result.ranking)
-    yield from description.over_time(detailed)
-    yield from description.failure(detailed)
-    remarks = [*_failures(result.stages), *description.remarks(plans, detailed)]
+    yield from fit_description.over_time(detailed)
+    yield from fit_description.failure(detailed)
+    remarks = [*_failures(result.stages), *fit_description.remarks(plans, detailed)]
     yield Notes([*remarks, *common.files(result)])
     yield from (_settings(plan) for plan in plans if plan.settings)
 
@@ -41,7 +41,7 @@ def describe_plan(result: PlanResult) -> Iterator[Block]:
 def _headline(plan: Plan, result: PlanResult) -> Answer:
     where = f" on {cards(plan)} ({plan.basis})"
     if plan.total_seconds is None:
-        return description.headline(plan)
+        return fit_description.headline(plan)
     if not plan.fits_budget:
         return Answer("TOO SLOW", "bad", where, plan.reason)
     if "steps" in plan.settings and not plan.dataset_samples and plan.epochs == 1:

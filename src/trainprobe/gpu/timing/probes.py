@@ -26,7 +26,7 @@ def probe_backend(precision: str) -> dict[str, bool]:
 
 
 def probe_operator(timing: Timing, gpu: Gpu) -> Operator:
-    """The call that the virtual GPU would record. worker/tasks/calibrate/probes.py runs the real one."""
+    """The call as the virtual GPU would record it. The calibrating task runs the real one."""
 
     def tensor(*shape: int) -> TensorSpec:
         stride = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))

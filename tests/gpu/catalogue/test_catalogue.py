@@ -13,7 +13,7 @@ from trainprobe.units import format_size
 from trainprobe.userfiles import read_toml
 
 SAMPLE = Path(__file__).with_name("sample_gpu_v1.toml")
-MEASUREMENTS = Path(__file__).resolve().parents[3] / "shared" / "measurements"
+MEASUREMENTS = Path(__file__).resolve().parents[4] / "shared" / "measurements"
 PROMISED = (
     "t4,p100,v100-16gb,v100-32gb,l4,a10,a10g,l40s,a6000,a100-40gb,a100-80gb,"
     "h100,h100-pcie,h200,b200,rtx3060,rtx3090,rtx4090,rtx5090"

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from protect.protected import IS_ROOT, Project
+from worker.protect.protected import IS_ROOT, Project
 
 from trainprobe.errors import UsageError
 from trainprobe.worker.protect import guard

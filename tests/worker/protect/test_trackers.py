@@ -4,7 +4,7 @@ import http.server
 import threading
 
 import pytest
-from protect.protected import Project
+from worker.protect.protected import Project
 
 
 @pytest.fixture

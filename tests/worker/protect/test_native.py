@@ -1,7 +1,7 @@
 """Libraries that write from native code, imported before or after the protection starts."""
 
 import pytest
-from protect.protected import Project
+from worker.protect.protected import Project
 
 # Each writes over best.pt, or a new file in a new folder, and reads it back.
 WRITERS = """

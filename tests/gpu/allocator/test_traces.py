@@ -10,7 +10,7 @@ from trainprobe.gpu.allocator.blocks import ALLOCATED, Block
 from trainprobe.gpu.allocator.caching import CachingAllocator
 from trainprobe.gpu.allocator.config import MIB, AllocatorConfig
 
-FOLDER = Path(__file__).resolve().parents[3] / "shared" / "measurements" / "traces"
+FOLDER = Path(__file__).resolve().parents[4] / "shared" / "measurements" / "traces"
 TRACES = sorted(FOLDER.glob("*.json.gz"))
 
 

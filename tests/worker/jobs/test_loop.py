@@ -20,7 +20,7 @@ from trainprobe.worker.jobs.loading import load_job
 from trainprobe.worker.jobs.losses import default_loss, total
 from trainprobe.worker.jobs.training import build_state, compute_loss, make_batch, train_step
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "job.py"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "job.py"
 
 
 def mlp():

@@ -1,4 +1,4 @@
-"""These tests run inside the virtual GPU, which cannot be uninstalled: `pytest tests/virtual`."""
+"""These run inside the virtual GPU, which cannot be uninstalled: `pytest tests/gpu/device`."""
 
 import gc
 

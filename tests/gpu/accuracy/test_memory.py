@@ -8,7 +8,7 @@ import pytest
 
 from trainprobe.commands.verdict.assess import assess
 
-SCRIPT = Path(__file__).resolve().parents[2] / "benchmarks" / "memory_accuracy.py"
+SCRIPT = Path(__file__).resolve().parents[3] / "benchmarks" / "memory_accuracy.py"
 benchmark = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 
 pytestmark = pytest.mark.skipif(
