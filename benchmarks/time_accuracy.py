@@ -20,7 +20,7 @@ import numpy as np
 from time_fit import Case, Problem, model_cases, operator_cases
 from time_rows import MEASUREMENTS, read_table
 
-from trainprobe.gpu.timing.predict import Prediction, Timeline
+from trainprobe.gpu.timing.predict import Lanes, Prediction
 
 FOLDS = 5
 SCHEMES = ("family", "card", "both")
@@ -54,7 +54,7 @@ def predict_left_out(cases: list[Case]) -> list[Row]:
     def predict(case: Case, scheme: str) -> Prediction:
         fold = -1 if scheme == "card" else fold_of[case.family]
         constants = without(fold, "" if scheme == "family" else case.gpu.name)
-        timeline = Timeline(case.trace.operators, case.gpu, case.backend, constants)
+        timeline = Lanes(case.trace.operators, case.gpu, case.backend, constants)
         return timeline.repeat(case.trace.sequence)
 
     return [Row(case, {scheme: predict(case, scheme) for scheme in SCHEMES}) for case in cases]

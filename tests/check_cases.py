@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainprobe.commands.check.command import Wishes, answer, prepare
+from trainprobe.commands.check.command import CheckOptions, answer, prepare
 from trainprobe.commands.check.keep import Keep
 from trainprobe.commands.options.setup import Where, make_target
 from trainprobe.records.checks import CHECKS
@@ -18,7 +18,7 @@ class Case:
     fails: str = ""  # the check that must fail
     says: tuple[str, ...] = ()
     skips: tuple[str, ...] = ()
-    wishes: dict = field(default_factory=dict)
+    asked: dict = field(default_factory=dict)
 
     def write(self, folder):
         source = (SCRIPTS / f"{self.script}.py").read_text()
@@ -28,13 +28,13 @@ class Case:
         (folder / "train.py").write_text(source)
         return folder / "train.py"
 
-    def run(self, runner, folder, seed=0, keep=None, **wishes):
+    def run(self, runner, folder, seed=0, keep=None, **asked):
         # The dynamo exporter takes several seconds, so only some cases ask for it.
-        wishes = {"exporter": "torchscript"} | self.wishes | wishes
+        asked = {"exporter": "torchscript"} | self.asked | asked
         if self.script in ("classifier", "gan"):
-            wishes.setdefault("resume_args", "--resume last.pt")
+            asked.setdefault("resume_args", "--resume last.pt")
         target = make_target(self.write(folder), ["--seed", seed])
-        return answer(runner, prepare(target, Where(), Wishes(**wishes), keep or Keep()))
+        return answer(runner, prepare(target, Where(), CheckOptions(**asked), keep or Keep()))
 
     def complaint(self, result):
         """What is wrong with the result, or nothing."""
@@ -53,13 +53,13 @@ class Case:
         return "\n".join([f"wanted {wanted} saying {self.says}", *told, result.traceback])
 
 
-def fault(check, says, *edits, script="classifier", **wishes):
-    return Case(list(edits), script, check, tuple(says.split("|")), wishes=wishes)
+def fault(check, says, *edits, script="classifier", **asked):
+    return Case(list(edits), script, check, tuple(says.split("|")), asked=asked)
 
 
-def healthy(*edits, says="", **wishes):
-    wishes = {"only": "finite,update"} | wishes
-    return Case(list(edits), says=tuple(says.split("|")), wishes=wishes)
+def healthy(*edits, says="", **asked):
+    asked = {"only": "finite,update"} | asked
+    return Case(list(edits), says=tuple(says.split("|")), asked=asked)
 
 
 def after(line, added):
@@ -243,10 +243,10 @@ HEALTHY = {
     "GAN": Case(script="gan", says=("generator: outputs", "critic: outputs")),
     "Trainer": Case(
         script="hf_trainer", says=("save_pretrained",),
-        wishes={"resume_args": "--resume out/checkpoint-3"},
+        asked={"resume_args": "--resume out/checkpoint-3"},
     ),
     "Lightning": Case(
-        script="lightning_module", wishes={"resume_args": "--resume out/last.ckpt"}
+        script="lightning_module", asked={"resume_args": "--resume out/last.ckpt"}
     ),
     "tied weights and a key bias": Case(script="tagger", skips=("resume",)),
     "fp16 on cuda": healthy(

@@ -7,9 +7,9 @@ from trainprobe.commands.describe.ranks import batches
 from trainprobe.commands.fit.remedies import Case, sharding
 from trainprobe.commands.options.setup import Where, make_target
 from trainprobe.commands.plan.command import plan_all
-from trainprobe.commands.plan.options import read_wishes
+from trainprobe.commands.plan.options import read_options
 from trainprobe.errors import UsageError
-from trainprobe.records.trial import Timing
+from trainprobe.records.trial import TimingOptions
 
 DDP = """
     import os, sys, torch, torch.distributed as dist
@@ -74,8 +74,8 @@ def test_the_effective_batch_is_shared_among_the_ranks(runner, script):
 
 def test_plan_divides_an_epoch_among_the_ranks_and_pays_for_each_card(runner, script):
     trials = Where("t4", nproc="2,8").trials(make_target([script(DDP), "12"]))
-    wishes = read_wishes(trials, "10m", price="t4=1")
-    result = plan_all(runner, trials, wishes, Timing(0.1, 0.1))
+    asked = read_options(trials, "10m", price="t4=1")
+    result = plan_all(runner, trials, asked, TimingOptions(0.1, 0.1))
     for plan, cards in zip(result.results, (2, 8), strict=True):
         assert (plan.samples, plan.batch_size, plan.global_batch_size) == (960, 12, 12 * cards)
         assert plan.batches == plan.epochs * 960 // (12 * cards)

@@ -6,7 +6,7 @@ from typer import Option
 
 from trainprobe.cli import options
 from trainprobe.cli.delivery import Delivery
-from trainprobe.commands.check.command import Wishes, answer, prepare
+from trainprobe.commands.check.command import CheckOptions, answer, prepare
 from trainprobe.commands.check.keep import Keep
 from trainprobe.commands.options.setup import Where, make_target
 
@@ -53,12 +53,12 @@ def command(
     show_output: options.ShowOutput = False,
 ) -> None:
     """Prove that a training run learns, reloads, resumes and exports."""
-    wishes = Wishes(
+    asked = CheckOptions(
         only or (), skip or (), steps, ignore or (), resume_args, exporter, opset, dynamic or (),
         text or (),
     )  # fmt: skip
     program = make_target(target or [], settings=settings or ())
-    question = prepare(program, Where(gpu, device, timeout=timeout), wishes, Keep(keep, force))
+    question = prepare(program, Where(gpu, device, timeout=timeout), asked, Keep(keep, force))
     delivery = Delivery(json, html, markdown, show_output)
     with delivery.runner() as runner:
         result = answer(runner, question)

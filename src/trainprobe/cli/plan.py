@@ -8,7 +8,7 @@ from trainprobe.cli import options
 from trainprobe.cli.delivery import Delivery
 from trainprobe.commands.options.setup import Where, make_target
 from trainprobe.commands.plan.command import plan_all
-from trainprobe.commands.plan.options import read_wishes
+from trainprobe.commands.plan.options import read_options
 
 
 def command(
@@ -58,7 +58,7 @@ def command(
     world = nproc, nodes, ranks, network
     where = Where(gpu, device, memory, values, not no_weights, timeout, *world)
     trials = where.trials(make_target(target or [], settings=settings or ()))
-    wishes = read_wishes(
+    asked = read_options(
         trials,
         budget,
         reserve=reserve,
@@ -71,5 +71,5 @@ def command(
     )
     delivery = Delivery(json, html, markdown, show_output)
     with delivery.runner() as runner:
-        result = plan_all(runner, trials, wishes)
+        result = plan_all(runner, trials, asked)
     delivery.finish(result)

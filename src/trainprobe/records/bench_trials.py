@@ -14,7 +14,7 @@ Place = tuple[str, int, int]  # a case, a batch size and the position of a mode
 
 
 @dataclass(frozen=True)
-class Order:
+class BenchSettings:
     """None leaves the choice to the target and the device."""
 
     cases: tuple[str, ...] = ()  # built in; with none, the trial's target is the one case
@@ -29,7 +29,7 @@ class Order:
 
 
 @dataclass
-class Timing:
+class ModeTimes:
     """One mode at one batch size."""
 
     mode: Mode
@@ -51,14 +51,14 @@ class Contest:
     case: str
     batch_size: int
     step: Step
-    timings: list[Timing]
+    timings: list[ModeTimes]
     flops: float | None = None  # per batch
     largest_activation: float | None = None  # in strict fp32
     largest_layer: str | None = None
 
 
 @dataclass
-class Findings:
+class BenchFindings:
     kind: str = ""  # the device type
     versions: dict[str, str] = field(default_factory=dict)
     contests: list[Contest] = field(default_factory=list)

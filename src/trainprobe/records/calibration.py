@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass, field
 
-from trainprobe.records.gpu import Gpu, Timing, Workspace
+from trainprobe.records.gpu import Gpu, OperatorTime, Workspace
 from trainprobe.records.results import Result
 
 
 @dataclass
-class Findings:
+class DeviceFindings:
     """What the worker measured."""
 
     gpu: Gpu  # only what the device says about itself
     capacity_bytes: int = 0
     context_bytes: int = 0
-    timings: list[Timing] = field(default_factory=list)
+    timings: list[OperatorTime] = field(default_factory=list)
     workspaces: list[Workspace] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)

@@ -24,7 +24,7 @@ class SavedModel:
 
 
 @dataclass(frozen=True)
-class Orders:
+class CheckSettings:
     checks: tuple[str, ...] = CHECKS
     steps: int | None = None
     ignore: tuple[str, ...] = ()
@@ -87,7 +87,7 @@ Snapshot = dict[tuple[Kind, str], Mark]
 
 
 @dataclass
-class Timeline:
+class StateHistory:
     """The state of a run just before each optimizer step, from its first checkpoint on."""
 
     snapshots: dict[int, Snapshot] = field(default_factory=dict)  # by steps taken so far

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Timing(NamedTuple):
+class OperatorTime(NamedTuple):
     """How long one operator of gpu/timing/probes.py took on the card itself."""
 
     probe: str
@@ -52,5 +52,5 @@ class Gpu:
     estimated: tuple[str, ...] = ()  # the fields above that nobody measured or published
 
     # From `trainprobe calibrate`.
-    timings: tuple[Timing, ...] = ()
+    timings: tuple[OperatorTime, ...] = ()
     workspaces: tuple[Workspace, ...] = ()

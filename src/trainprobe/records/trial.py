@@ -20,7 +20,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Timing:
+class TimingOptions:
     """Options of the observing task, for trials whose times are wanted."""
 
     loader_seconds: float  # to spend on timing each loader's workers

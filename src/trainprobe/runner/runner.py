@@ -17,7 +17,7 @@ from trainprobe.runner.connection import Connection
 from trainprobe.runner.environment import worker_environment
 from trainprobe.runner.follow import Listener, Watch
 from trainprobe.worker.channel import Mailbox, Request
-from trainprobe.worker.preload import Plan, plan_imports
+from trainprobe.worker.preload import Preloads, plan_imports
 from trainprobe.worker.protect import guard
 from trainprobe.worker.server import remove_root
 
@@ -83,7 +83,7 @@ class Runner:
 
     def _run(self, trial: Trial, scratch: Path, mailbox: Path) -> Record:
         environment = worker_environment(trial.device, os.environ)
-        plan = plan_imports(trial.target) if can_fork(trial.device) else Plan()
+        plan = plan_imports(trial.target) if can_fork(trial.device) else Preloads()
         server = self._server(trial, environment, plan)
         changes = {
             name: environment.get(name)
@@ -104,7 +104,7 @@ class Runner:
             watch.kill()
             raise
 
-    def _server(self, trial: Trial, environment: dict[str, str], plan: Plan) -> Connection:
+    def _server(self, trial: Trial, environment: dict[str, str], plan: Preloads) -> Connection:
         key = trial.device or f"virtual {trial.disguise}"
         server = self._servers.get(key)
         if server is not None:

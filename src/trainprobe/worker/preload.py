@@ -35,12 +35,12 @@ _MAX_FILES = 200
 
 
 @dataclass
-class Plan:
+class Preloads:
     statements: list[str] = field(default_factory=list)
     exact: bool = False  # any further import might change the program's behaviour
 
 
-def plan_imports(target: Target) -> Plan:
+def plan_imports(target: Target) -> Preloads:
     """Read the target, and the project modules that it imports, without running them."""
     scan = _Scan(sources.project_folder(target))
     if target.kind == "job":
@@ -54,7 +54,7 @@ def plan_imports(target: Target) -> Plan:
     statements = list(dict.fromkeys(scan.statements))
     if scan.uses_torch:
         statements.append("import torch._dynamo")  # every optimizer imports it
-    return Plan(statements, exact=scan.stopped)
+    return Preloads(statements, exact=scan.stopped)
 
 
 def preload(statements: list[str]) -> None:

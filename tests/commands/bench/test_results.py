@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from trainprobe import UsageError
-from trainprobe.commands.bench.baseline import read_earlier
+from trainprobe.commands.bench.baseline import read_baseline
 from trainprobe.commands.bench.description import bench_csv
 from trainprobe.commands.bench.regressions import compare
 from trainprobe.commands.bench.rows import recommend, rows_of
 from trainprobe.records.bench import BenchResult
-from trainprobe.records.bench_trials import Contest, Timing
+from trainprobe.records.bench_trials import Contest, ModeTimes
 from trainprobe.records.modes import parse_mode
 from trainprobe.render import markdown
 from trainprobe.render.spreadsheet import to_csv
@@ -27,7 +27,7 @@ ROW = {"case": "conv64", "mode": "fp32", "batch_size": 1, "ms_per_batch": 1.0}
 
 def timing(name, ms, error=0.0, status="ok", noise=0.001):
     seconds = [ms / 1e3 * (1 + noise * (n % 3 - 1)) for n in range(21)] if ms else []
-    return Timing(parse_mode(name), status, seconds=seconds, error=error)
+    return ModeTimes(parse_mode(name), status, seconds=seconds, error=error)
 
 
 def result_of(*timings, case="conv64", size=1, step="inference", tolerance=0.01, **fields):
@@ -42,7 +42,7 @@ def result_of(*timings, case="conv64", size=1, step="inference", tolerance=0.01,
 
 def earlier(tmp_path, content):
     (tmp_path / "old.json").write_text(content if isinstance(content, str) else json.dumps(content))
-    return read_earlier(tmp_path / "old.json")
+    return read_baseline(tmp_path / "old.json")
 
 
 @pytest.mark.parametrize(("tolerance", "mode"), [(0.1, "bf16"), (0.001, "tf32"), (0, "fp32")])
@@ -113,13 +113,13 @@ def test_a_gate_that_matched_nothing_does_not_pass(tmp_path, other):
 
 def test_the_minimal_form_is_read_and_another_machine_is_named():
     result = result_of(timing("channels_last+FP16", 1), size=32, environment={"device": "H100"})
-    compare(result, read_earlier(HERE / "sample_minimal.json"))
+    compare(result, read_baseline(HERE / "sample_minimal.json"))
     assert [each.ratio for each in result.comparisons] == [2]
     assert "the device was Tesla T4 and is H100" in result.warnings[0]
 
 
 def test_a_saved_result_of_schema_1_is_read():
-    saved = read_earlier(HERE / "sample_result_v1.json")
+    saved = read_baseline(HERE / "sample_result_v1.json")
     assert [(row.mode.name, row.step, row.basis) for row in saved.rows] == [
         ("fp32", "inference", "measured"),
         ("bf16", "inference", "measured"),

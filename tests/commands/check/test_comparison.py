@@ -3,7 +3,7 @@
 import math
 
 from trainprobe.commands.check.resume_comparison import Interruption, distance
-from trainprobe.records.check_trials import Mark, Timeline
+from trainprobe.records.check_trials import Mark, StateHistory
 
 
 def tensor(*values):
@@ -13,7 +13,7 @@ def tensor(*values):
 def run(losses, first):
     weight = {("weights", "w"): tensor(1.0, 2.0)}
     steps = enumerate(losses, first)
-    return Timeline({step: weight | {("loss", "0"): tensor(loss)} for step, loss in steps})
+    return StateHistory({step: weight | {("loss", "0"): tensor(loss)} for step, loss in steps})
 
 
 def verdict(straight, repeat, resumed):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from trainprobe import Job, UsageError
-from trainprobe.commands.check.command import Wishes, answer, prepare
+from trainprobe.commands.check.command import CheckOptions, answer, prepare
 from trainprobe.commands.check.keep import Keep
 from trainprobe.commands.options.setup import Where, make_target
 
@@ -44,9 +44,9 @@ JOBS = """
 """
 
 
-def check(runner, target, where=None, keep=None, **wishes):
-    wishes = Wishes(**{"exporter": "torchscript", "steps": 4} | wishes)
-    return answer(runner, prepare(make_target(target), where or Where(), wishes, keep or Keep()))
+def check(runner, target, where=None, keep=None, **asked):
+    asked = CheckOptions(**{"exporter": "torchscript", "steps": 4} | asked)
+    return answer(runner, prepare(make_target(target), where or Where(), asked, keep or Keep()))
 
 
 def by_name(result):

@@ -3,8 +3,8 @@ import pytest
 from trainprobe.commands.options.setup import Where, make_target
 from trainprobe.commands.plan import candidates
 from trainprobe.commands.plan.command import plan_all
-from trainprobe.commands.plan.options import read_wishes
-from trainprobe.records.trial import Timing
+from trainprobe.commands.plan.options import read_options
+from trainprobe.records.trial import TimingOptions
 
 # Programs here do not take time; they move the clock. So a plan for them has one right answer,
 # however busy the machine is.
@@ -78,7 +78,7 @@ def planned(runner, monkeypatch):
 
     def run(target, budget, *, gpu=None, memory=None, **options):
         trials = Where(gpu, None if gpu else "cpu", memory).trials(make_target(target))
-        wishes = read_wishes(trials, budget, **options)
-        return plan_all(runner, trials, wishes, Timing(0.1, 0.1))
+        asked = read_options(trials, budget, **options)
+        return plan_all(runner, trials, asked, TimingOptions(0.1, 0.1))
 
     return run

@@ -4,7 +4,7 @@ import math
 import os
 from typing import Any
 
-from trainprobe.commands.bench.regressions import Earlier, EarlierRow
+from trainprobe.commands.bench.regressions import Baseline, BaselineRow
 from trainprobe.errors import UsageError
 from trainprobe.records.modes import parse_mode
 from trainprobe.records.results import SCHEMA
@@ -14,7 +14,7 @@ _FORM = '{"rows": [{"case": "conv64", "mode": "fp32", "batch_size": 1, "ms_per_b
 _STEPS = (None, "inference", "training", "call")
 
 
-def read_earlier(path: str | os.PathLike[str]) -> Earlier:
+def read_baseline(path: str | os.PathLike[str]) -> Baseline:
     """Raises UsageError."""
     data = read_json(path)
     data = {"rows": data} if isinstance(data, list) else data
@@ -37,7 +37,7 @@ def read_earlier(path: str | os.PathLike[str]) -> Earlier:
     environment = data.get("environment")
     facts = environment.items() if isinstance(environment, dict) else ()
     target = data.get("target")
-    return Earlier(
+    return Baseline(
         rows,
         target if isinstance(target, str) else None,
         {key: str(value).strip() for key, value in facts if value not in (None, "")},
@@ -58,7 +58,7 @@ def _check_kind(data: Any, path: object) -> None:
         raise UsageError(f"{path} has no list of rows. The least is {_FORM}")
 
 
-def _row(entry: Any) -> EarlierRow | None:
+def _row(entry: Any) -> BaselineRow | None:
     """None for a row that has no time, such as one that ran out of memory."""
     if not isinstance(entry, dict):
         raise ValueError("it is not an object")
@@ -80,7 +80,7 @@ def _row(entry: Any) -> EarlierRow | None:
         raise ValueError(f"step is {step!r}, not inference, training or call")
     spread = _range(entry.get("ms_per_batch_range"), ms)
     mode, device, basis = parse_mode(entry["mode"]), _word(entry, "device"), _word(entry, "basis")
-    return EarlierRow(entry["case"].strip(), mode, int(size), ms, spread, step, device, basis)
+    return BaselineRow(entry["case"].strip(), mode, int(size), ms, spread, step, device, basis)
 
 
 def _word(entry: dict[str, Any], key: str) -> str | None:

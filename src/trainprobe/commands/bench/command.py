@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainprobe.commands.bench.baseline import read_earlier
-from trainprobe.commands.bench.regressions import Earlier, compare
+from trainprobe.commands.bench.baseline import read_baseline
+from trainprobe.commands.bench.regressions import Baseline, compare
 from trainprobe.commands.bench.rows import recommend, rows_of, warnings_about
 from trainprobe.commands.options.placeholder import has_placeholder
 from trainprobe.commands.options.setup import Settings, TargetLike, Where, make_target
@@ -16,7 +16,7 @@ from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.local import local_accelerator
 from trainprobe.job import Job
 from trainprobe.records.bench import BenchResult
-from trainprobe.records.bench_trials import CASES, Findings, Order, Status
+from trainprobe.records.bench_trials import CASES, BenchFindings, BenchSettings, Status
 from trainprobe.records.modes import parse_modes
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target, Trial
@@ -37,7 +37,7 @@ class Question:
 
     trials: list[Trial]
     tolerance: float = TOLERANCE
-    earlier: Earlier | None = None
+    baseline: Baseline | None = None
     fail_slower: float | None = None
 
 
@@ -75,11 +75,11 @@ def make_order(
     batch_sizes: str | int | Sequence[int] | None = None,
     train: bool | None = None,
     duration: str | float = 1.0,
-) -> Order:
+) -> BenchSettings:
     seconds = parse_duration(duration)
     if not 0 < seconds < math.inf:
         raise UsageError("--duration must be more than zero, as in --duration 2s.")
-    return Order(
+    return BenchSettings(
         modes=None if modes is None else parse_modes(modes),
         batch_sizes=None if batch_sizes is None else _parse_sizes(batch_sizes),
         train=train,
@@ -88,7 +88,7 @@ def make_order(
 
 
 def make_trials(
-    subject: Any, inputs: Any, settings: Settings, order: Order, where: Where
+    subject: Any, inputs: Any, settings: Settings, order: BenchSettings, where: Where
 ) -> list[Trial]:
     """One for each simulated card, or one for the real device."""
     cases = () if callable(subject) else _cases(subject)
@@ -113,15 +113,15 @@ def make_trials(
 def make_question(
     trials: list[Trial],
     tolerance: str | float = TOLERANCE,
-    earlier: str | os.PathLike[str] | None = None,
+    baseline: str | os.PathLike[str] | None = None,
     fail_slower: str | float | None = None,
 ) -> Question:
-    if fail_slower is not None and earlier is None:
+    if fail_slower is not None and baseline is None:
         raise UsageError("--fail-slower needs a result to compare with. Add --compare FILE.")
     return Question(
         trials,
         _share(tolerance, bare=True),
-        None if earlier is None else read_earlier(earlier),
+        None if baseline is None else read_baseline(baseline),
         None if fail_slower is None else _share(fail_slower, bare=False),
     )
 
@@ -138,8 +138,8 @@ def answer(runner: Runner, question: Question) -> BenchResult:
         result.environment["device"] = ", ".join(t.gpu.title for t in question.trials if t.gpu)
     for trial, record in runs:
         _add(result, trial, record)
-    if question.earlier is not None:
-        compare(result, question.earlier)
+    if question.baseline is not None:
+        compare(result, question.baseline)
     result.warnings = list(dict.fromkeys(result.warnings))
     result.assumptions = list(dict.fromkeys(result.assumptions))
     return result
@@ -147,11 +147,11 @@ def answer(runner: Runner, question: Question) -> BenchResult:
 
 def _run(runner: Runner, trial: Trial) -> Record:
     """If a mode takes the worker down with it, a new worker goes on without that mode."""
-    order: Order = trial.options
-    finished = Findings()
+    order: BenchSettings = trial.options
+    finished = BenchFindings()
     while True:
         record = runner.run(replace(trial, options=order))
-        found = record.findings = record.findings or Findings()
+        found = record.findings = record.findings or BenchFindings()
         found.contests[:0], found.warnings[:0] = finished.contests, finished.warnings
         found.assumptions[:0] = finished.assumptions
         culprit = found.running
@@ -167,7 +167,7 @@ def _run(runner: Runner, trial: Trial) -> Record:
 
 
 def _add(result: BenchResult, trial: Trial, record: Record) -> None:
-    found: Findings = record.findings
+    found: BenchFindings = record.findings
     device = trial.gpu.name if trial.gpu else trial.device or ""
     for contest in found.contests:
         result.rows += rows_of(contest, device, simulated=trial.gpu is not None)
@@ -203,7 +203,7 @@ def _cases(subject: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(words))
 
 
-def _check_job_flags(target: Target, order: Order) -> None:
+def _check_job_flags(target: Target, order: BenchSettings) -> None:
     if has_placeholder(target):
         raise UsageError("bench resizes the batch itself. Give a number, and use --batch-sizes.")
     if target.kind != "job":

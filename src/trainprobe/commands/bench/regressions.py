@@ -16,7 +16,7 @@ _MACHINE = {
 
 
 @dataclass(frozen=True)
-class EarlierRow:
+class BaselineRow:
     """None is what the file does not say."""
 
     case: str
@@ -30,20 +30,20 @@ class EarlierRow:
 
 
 @dataclass(frozen=True)
-class Earlier:
-    rows: list[EarlierRow]
+class Baseline:
+    rows: list[BaselineRow]
     target: str | None = None
     environment: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
 
-def compare(result: BenchResult, earlier: Earlier) -> None:
+def compare(result: BenchResult, baseline: Baseline) -> None:
     """Add the comparisons to the result, with what makes them doubtful."""
-    pairs = [(row, old) for row in result.rows if (old := _match(row, earlier.rows))]
+    pairs = [(row, old) for row in result.rows if (old := _match(row, baseline.rows))]
     for row, old in pairs:
         if row.status not in ("unsupported", "not-predicted"):
             result.comparisons.append(_compare(row, old, result.fail_slower))
-    result.warnings += [*earlier.warnings, *_differences(result, earlier)]
+    result.warnings += [*baseline.warnings, *_differences(result, baseline)]
     if any(old.basis not in (None, row.basis) for row, old in pairs):
         result.warnings.append("The comparison mixes measured and simulated times.")
     if not result.comparisons:
@@ -52,11 +52,11 @@ def compare(result: BenchResult, earlier: Earlier) -> None:
             result.warnings.append(text)
         else:
             result.reason = result.reason or text
-    elif unmatched := len(set(earlier.rows) - {old for _, old in pairs}):
+    elif unmatched := len(set(baseline.rows) - {old for _, old in pairs}):
         result.warnings.append(f"{unmatched} of the earlier file's rows were not run again.")
 
 
-def _match(row: Row, rows: list[EarlierRow]) -> EarlierRow | None:
+def _match(row: Row, rows: list[BaselineRow]) -> BaselineRow | None:
     key = (row.case.lower(), parse_mode(row.mode), row.batch_size)
     alike = [
         old
@@ -66,7 +66,7 @@ def _match(row: Row, rows: list[EarlierRow]) -> EarlierRow | None:
     return min(alike, key=lambda old: old.device != row.device, default=None)
 
 
-def _compare(row: Row, old: EarlierRow, limit: float | None) -> Comparison:
+def _compare(row: Row, old: BaselineRow, limit: float | None) -> Comparison:
     """Separate runs cannot be paired by round, so a change must part their ranges."""
     found = Comparison(row.case, row.mode, row.batch_size, row.device, old.ms, None, None, "broken")
     if row.ms_per_batch is None or row.ms_per_batch_range is None:
@@ -83,8 +83,8 @@ def _compare(row: Row, old: EarlierRow, limit: float | None) -> Comparison:
     return found
 
 
-def _differences(result: BenchResult, earlier: Earlier) -> list[str]:
-    now, then = result.environment, earlier.environment
+def _differences(result: BenchResult, baseline: Baseline) -> list[str]:
+    now, then = result.environment, baseline.environment
     changes = [
         f"{words} was {then[key]} and is {now[key]}"
         for key, words in _MACHINE.items()
@@ -93,6 +93,6 @@ def _differences(result: BenchResult, earlier: Earlier) -> list[str]:
     found = [f"The machines differ: {'; '.join(changes)}."] if changes else []
     if "device" not in then:
         found.append("The earlier file does not name its device, so the machines may differ.")
-    if earlier.target and result.target and earlier.target != result.target:
-        found.append(f"The earlier target was {earlier.target}.")
+    if baseline.target and result.target and baseline.target != result.target:
+        found.append(f"The earlier target was {baseline.target}.")
     return found

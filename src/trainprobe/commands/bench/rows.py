@@ -4,7 +4,7 @@ from typing import Literal
 
 from trainprobe.commands.bench.mode_code import code_for
 from trainprobe.records.bench import Recommendation, Row
-from trainprobe.records.bench_trials import Contest, Timing
+from trainprobe.records.bench_trials import Contest, ModeTimes
 from trainprobe.records.modes import STRICT
 from trainprobe.ties import FEWEST_ROUNDS, quartiles, versus
 
@@ -73,7 +73,7 @@ def warnings_about(contest: Contest) -> list[str]:
     return found
 
 
-def _add_speed(row: Row, timing: Timing, contest: Contest) -> None:
+def _add_speed(row: Row, timing: ModeTimes, contest: Contest) -> None:
     low, seconds, high = timing.predicted or quartiles(timing.seconds)
     row.ms_per_batch, row.ms_per_batch_range = seconds * 1e3, (low * 1e3, high * 1e3)
     row.ms_per_sample = seconds * 1e3 / row.batch_size
@@ -91,7 +91,7 @@ def _add_speed(row: Row, timing: Timing, contest: Contest) -> None:
 
 
 def _reasons(
-    contest: Contest, best: Timing, fastest: Timing, sound: list[Timing], tolerance: float
+    contest: Contest, best: ModeTimes, fastest: ModeTimes, sound: list[ModeTimes], tolerance: float
 ) -> list[str]:
     baseline, reasons = _baseline(contest), []
     if _is_undecided(best) and len(sound) > 1:
@@ -117,15 +117,15 @@ def _reasons(
     return reasons or ["No mode that qualifies is faster."]
 
 
-def _is_timed(timing: Timing) -> bool:
+def _is_timed(timing: ModeTimes) -> bool:
     return bool(timing.seconds or timing.predicted)
 
 
-def _is_undecided(timing: Timing) -> bool:
+def _is_undecided(timing: ModeTimes) -> bool:
     return 0 < len(timing.seconds) < FEWEST_ROUNDS
 
 
-def _is_within(timing: Timing, tolerance: float) -> bool:
+def _is_within(timing: ModeTimes, tolerance: float) -> bool:
     return timing.mode == STRICT or (timing.error is not None and timing.error <= tolerance)
 
 
@@ -133,17 +133,17 @@ def _is_near_overflow(contest: Contest) -> bool:
     return (contest.largest_activation or 0) * _SAFE_HEADROOM > _FP16_MAX
 
 
-def _median(timing: Timing) -> float:
+def _median(timing: ModeTimes) -> float:
     return (timing.predicted or quartiles(timing.seconds))[1]
 
 
-def _baseline(contest: Contest) -> Timing:
+def _baseline(contest: Contest) -> ModeTimes:
     """Strict fp32, or else the first mode that has a time."""
     timed = [each for each in contest.timings if _is_timed(each)]
     return next((each for each in timed if each.mode == STRICT), timed[0])
 
 
-def _standing(ours: Timing, theirs: Timing) -> Literal["faster", "slower", "tie"]:
+def _standing(ours: ModeTimes, theirs: ModeTimes) -> Literal["faster", "slower", "tie"]:
     if ours.predicted is None:
         return versus(ours.seconds, theirs.seconds)
     ratio = _median(ours) / _median(theirs)

@@ -13,8 +13,8 @@ from trainprobe.gpu.catalogue.measurements import as_toml
 from trainprobe.gpu.timing.kernels import Setting
 from trainprobe.gpu.timing.probes import probe_operator
 from trainprobe.gpu.timing.work import kernels_of
-from trainprobe.records.calibration import CalibrateResult, Findings, Rate
-from trainprobe.records.gpu import Gpu, Timing
+from trainprobe.records.calibration import CalibrateResult, DeviceFindings, Rate
+from trainprobe.records.gpu import Gpu, OperatorTime
 from trainprobe.records.trial import Target, Trial
 from trainprobe.runner.runner import Runner
 
@@ -57,7 +57,7 @@ def calibration_trial(device: str | None, quick: bool) -> Trial:
 def measure_into(path: Path, runner: Runner, trial: Trial, force: bool) -> CalibrateResult:
     record = runner.run(trial)
     result = CalibrateResult(environment=about(_TARGET, [record])["environment"])
-    found: Findings | None = record.findings
+    found: DeviceFindings | None = record.findings
     if found is None:
         result.reason = record.detail
         return result
@@ -76,7 +76,7 @@ def measure_into(path: Path, runner: Runner, trial: Trial, force: bool) -> Calib
     return result
 
 
-def _summarise(result: CalibrateResult, found: Findings) -> None:
+def _summarise(result: CalibrateResult, found: DeviceFindings) -> None:
     result.device, result.warnings = found.gpu.title, found.warnings
     result.capacity_bytes, result.context_bytes = found.capacity_bytes, found.context_bytes
     result.largest_workspace_bytes = max((row.bytes for row in found.workspaces), default=None)
@@ -92,7 +92,7 @@ def _summarise(result: CalibrateResult, found: Findings) -> None:
     result.rates = [Rate(*key, tflops) for key, tflops in best.items()]
 
 
-def _flops(timing: Timing, gpu: Gpu) -> float:
+def _flops(timing: OperatorTime, gpu: Gpu) -> float:
     return kernels_of(probe_operator(timing, gpu), Setting(gpu, {}))[0].useful_flops
 
 
@@ -101,7 +101,7 @@ def _matmul_rates(result: CalibrateResult) -> dict[str, float]:
     return {f"{rate.precision}_tflops": float(f"{rate.tflops:.4g}") for rate in products}
 
 
-def _table(result: CalibrateResult, found: Findings) -> dict[str, Any]:
+def _table(result: CalibrateResult, found: DeviceFindings) -> dict[str, Any]:
     """A catalogue card keeps its peaks and links. Any other's peaks are the best rates seen."""
     gpu, base = found.gpu, _catalogue_name(found.gpu)
     table: dict[str, Any] = {"schema": 1, **({"base": base} if base else {}), "title": gpu.title}

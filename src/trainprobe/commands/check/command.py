@@ -13,7 +13,7 @@ from trainprobe.commands.check.resume import check_resume
 from trainprobe.commands.options.setup import Settings, TargetLike, Where, make_target
 from trainprobe.commands.verdict.assess import about
 from trainprobe.errors import UsageError
-from trainprobe.records.check_trials import KEPT, Orders, Origin, Reloaded, Trained
+from trainprobe.records.check_trials import KEPT, CheckSettings, Origin, Reloaded, Trained
 from trainprobe.records.checks import CHECKS, Check, CheckResult, combined
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target, Trial
@@ -51,15 +51,15 @@ def check(
     timeout: str | float = 600,
 ) -> CheckResult:
     """Train the target for some steps with real values, and run the five checks on it."""
-    wishes = Wishes(only, skip, steps, ignore, resume_args, exporter, opset, dynamic, text)
+    asked = CheckOptions(only, skip, steps, ignore, resume_args, exporter, opset, dynamic, text)
     where = Where(gpu, device, timeout=timeout)
-    question = prepare(make_target(target, args, set), where, wishes, Keep(keep, force))
+    question = prepare(make_target(target, args, set), where, asked, Keep(keep, force))
     with Runner() as runner:
         return answer(runner, question)
 
 
 @dataclass(frozen=True)
-class Wishes:
+class CheckOptions:
     """The options of `check`, as the user gave them."""
 
     only: Names = ()
@@ -75,44 +75,44 @@ class Wishes:
 
 @dataclass(frozen=True)
 class Question:
-    trial: Trial  # with Orders as its options
+    trial: Trial  # with CheckSettings as its options
     movable: bool  # the user named no device, so another may be tried
     required: list[str]
     resume_args: list[str] | None
     keep: Keep
 
 
-def prepare(target: Target, where: Where, wishes: Wishes, keep: Keep) -> Question:
+def prepare(target: Target, where: Where, asked: CheckOptions, keep: Keep) -> Question:
     """Check everything that can be checked before a run. Raises UsageError."""
-    only, skip = _check_names("--only", wishes.only), _check_names("--skip", wishes.skip)
+    only, skip = _check_names("--only", asked.only), _check_names("--skip", asked.skip)
     chosen = tuple(name for name in CHECKS if name in (only or CHECKS) and name not in skip)
     if both := [name for name in only if name in skip]:
         raise UsageError(f"{both[0]} is in both --only and --skip. Leave it out of one.")
-    if wishes.steps is not None and not (isinstance(wishes.steps, int) and wishes.steps > 0):
+    if asked.steps is not None and not (isinstance(asked.steps, int) and asked.steps > 0):
         raise UsageError("--steps must be a whole number above zero.")
-    if wishes.exporter not in _EXPORTERS:
-        raise UsageError(f"--exporter is auto, dynamo or torchscript, not {wishes.exporter!r}.")
-    if wishes.opset is not None and wishes.opset < _OLDEST_OPSET:
+    if asked.exporter not in _EXPORTERS:
+        raise UsageError(f"--exporter is auto, dynamo or torchscript, not {asked.exporter!r}.")
+    if asked.opset is not None and asked.opset < _OLDEST_OPSET:
         raise UsageError(f"--opset must be {_OLDEST_OPSET} or more, as in --opset 18.")
-    orders = Orders(
+    settings = CheckSettings(
         checks=chosen,
-        steps=wishes.steps or _job_steps(target),
-        ignore=tuple(_split(wishes.ignore)),
-        exporter=wishes.exporter,
-        opset=wishes.opset,
-        dynamic=tuple(map(_axis, _split(wishes.dynamic))),
-        texts=(wishes.text,) if isinstance(wishes.text, str) else tuple(wishes.text),
+        steps=asked.steps or _job_steps(target),
+        ignore=tuple(_split(asked.ignore)),
+        exporter=asked.exporter,
+        opset=asked.opset,
+        dynamic=tuple(map(_axis, _split(asked.dynamic))),
+        texts=(asked.text,) if isinstance(asked.text, str) else tuple(asked.text),
         keep=keep.folder is not None,
     )
-    trial = replace(devices.choose(target, where), task=_TRAIN, options=orders)
+    trial = replace(devices.choose(target, where), task=_TRAIN, options=settings)
     movable = where.gpu is None and where.device is None
-    return Question(trial, movable, only, _resume_words(target, wishes.resume_args), keep)
+    return Question(trial, movable, only, _resume_words(target, asked.resume_args), keep)
 
 
 def answer(runner: Runner, question: Question) -> CheckResult:
     trial, scratch, record = _train(runner, question)
     found: Trained = record.findings or Trained()
-    result, orders = found.result, trial.options
+    result, settings = found.result, trial.options
     answers = {check.name: check for check in result.checks}
     records = [record]
     if found.trace_from is not None:
@@ -121,19 +121,21 @@ def answer(runner: Runner, question: Question) -> CheckResult:
         result.reason = rest = _why_untrained(record)
     elif "update" not in answers:
         rest = "Not checked, because no step was taken with finite values."
-        if "finite" not in orders.checks:
+        if "finite" not in settings.checks:
             rest += f" {answers['finite'].detail}"
     else:
         rest = _why_unfinished(record)
-        if "reload" in orders.checks and (found.saved or found.unsaved):
+        if "reload" in settings.checks and (found.saved or found.unsaved):
             answers["reload"] = _reload(runner, trial, scratch, found, answers["finite"])
-        if "resume" in orders.checks:
+        if "resume" in settings.checks:
             answers["resume"] = check_resume(runner, trial, question.resume_args, result, records)
         result.kept = question.keep.copy_from(scratch / KEPT)
     if record.traceback or not found.concluded:
         result.traceback, result.output = record.traceback, record.output
     left_out = "Left out by --only." if question.required else "Left out by --skip."
-    answers |= {name: Check(name, "skip", left_out) for name in CHECKS if name not in orders.checks}
+    answers |= {
+        name: Check(name, "skip", left_out) for name in CHECKS if name not in settings.checks
+    }
     result.checks = [answers.get(name, Check(name, "skip", rest)) for name in CHECKS]
     result.required = question.required
     result.basis = "simulated" if trial.gpu else "measured"
@@ -158,8 +160,8 @@ def _train(runner: Runner, question: Question) -> tuple[Trial, Path, Record]:
 
 
 def _add_origin(runner: Runner, trial: Trial, trace_from: int, finite: Check) -> None:
-    orders = replace(trial.options, trace_from=trace_from)
-    origin: Origin | None = runner.run(replace(trial, task=_TRACE, options=orders)).findings
+    settings = replace(trial.options, trace_from=trace_from)
+    origin: Origin | None = runner.run(replace(trial, task=_TRACE, options=settings)).findings
     if origin is not None and (finite.status == "fail" or not origin.is_overflow):
         if finite.status == "pass":
             finite.detail = "The GradScaler skipped the last steps, and not for their scale."
@@ -171,10 +173,12 @@ def _add_origin(runner: Runner, trial: Trial, trace_from: int, finite: Check) ->
 def _reload(runner: Runner, trial: Trial, scratch: Path, found: Trained, finite: Check) -> Check:
     if not found.saved:
         return combined("reload", found.unsaved)
-    orders = replace(trial.options, saved=tuple(found.saved), longest=found.longest)
+    settings = replace(trial.options, saved=tuple(found.saved), longest=found.longest)
     # Other seeds show what the checkpoint lacks, unless they give the model another shape.
-    for seeds in ({"seed": orders.seed + 1, "shift_seeds": True}, {}):
-        again = replace(trial, task=_RELOAD, options=replace(orders, **seeds, folder=str(scratch)))
+    for seeds in ({"seed": settings.seed + 1, "shift_seeds": True}, {}):
+        again = replace(
+            trial, task=_RELOAD, options=replace(settings, **seeds, folder=str(scratch))
+        )
         record = runner.run(again)
         reloaded: Reloaded = record.findings or Reloaded()
         if all(saved.stem in reloaded.differences for saved in found.saved):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.commands.check.resume_comparison import Interruption
-from trainprobe.records.check_trials import Timeline
+from trainprobe.records.check_trials import StateHistory
 from trainprobe.records.checks import Check, CheckResult
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
@@ -34,7 +34,7 @@ def check_resume(
         return Check("resume", "skip", _HOW)
     runs = _Runs(runner, trial, words or [], result)
     records.append(runs.run())
-    straight: Timeline = records[-1].findings or Timeline()
+    straight: StateHistory = records[-1].findings or StateHistory()
     if records[-1].ending not in ("finished", "stopped"):
         return runs.crashed(
             "The uninterrupted run failed.", records[-1], trial.target.kind == "job"
@@ -59,18 +59,18 @@ class _Runs:
         self._trial = replace(trial, task=_TASK)
         self._words = words
         self._result = result
-        self._repeat: Timeline | None = None
+        self._repeat: StateHistory | None = None
 
     def run(self, scratch: Path | None = None, **changes: Any) -> Record:
         trial, target = self._trial, self._trial.target
-        orders = replace(trial.options, checkpoints=self.checkpoints, **changes)
-        if orders.role == "resumed" and target.kind != "job":
+        settings = replace(trial.options, checkpoints=self.checkpoints, **changes)
+        if settings.role == "resumed" and target.kind != "job":
             # A real new process would not draw the same numbers, unless the program sees to it.
-            orders = replace(orders, seed=orders.seed + 1)
+            settings = replace(settings, seed=settings.seed + 1)
             target = replace(target, args=(*target.args, *self._words))
-        return self._runner.run(replace(trial, target=target, options=orders), scratch=scratch)
+        return self._runner.run(replace(trial, target=target, options=settings), scratch=scratch)
 
-    def interrupt(self, at: int, straight: Timeline, ended: bool) -> Check:
+    def interrupt(self, at: int, straight: StateHistory, ended: bool) -> Check:
         scratch, last = self._runner.new_scratch(), max(straight.snapshots)
         try:
             stopped = self.run(scratch, role="interrupted", stop_at=at)
@@ -109,7 +109,7 @@ def _paths(words: list[str]) -> tuple[str, ...]:
     return tuple(value for value in pathlike if not _NOT_CHECKPOINTS.fullmatch(value))
 
 
-def _why_no_checkpoint(straight: Timeline, paths: tuple[str, ...]) -> str:
+def _why_no_checkpoint(straight: StateHistory, paths: tuple[str, ...]) -> str:
     if straight.saves:
         return (
             "The program saved only after its last step, which leaves nothing to compare. "

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple, get_args
 
-from trainprobe.records.check_trials import Kind, Mark, Snapshot, Timeline
+from trainprobe.records.check_trials import Kind, Mark, Snapshot, StateHistory
 from trainprobe.records.checks import Check, Resume, Status
 from trainprobe.records.wording import count, listed
 
@@ -53,12 +53,12 @@ class Interruption:
     """The runs behind one test of resuming."""
 
     at: int  # optimizer steps before the checkpoint
-    straight: Timeline
-    interrupted: Timeline  # wrote the checkpoint, and stopped before the next step
-    resumed: Timeline
+    straight: StateHistory
+    interrupted: StateHistory  # wrote the checkpoint, and stopped before the next step
+    resumed: StateHistory
     straight_ended: bool  # by itself
     resumed_ended: bool
-    repeat: Timeline | None = None  # a second straight run, for the noise after the checkpoint
+    repeat: StateHistory | None = None  # a second straight run, for the noise after the checkpoint
     _noises: dict[int, dict[Kind, float]] = field(default_factory=dict)
 
     def needs_repeat(self) -> bool:

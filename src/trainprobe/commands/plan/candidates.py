@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from trainprobe.commands.options.placeholder import has_placeholder, with_size
 from trainprobe.commands.plan.budget import Schedule, Work
-from trainprobe.commands.plan.options import Wishes
+from trainprobe.commands.plan.options import PlanOptions
 from trainprobe.commands.plan.schedule import Shape, schedule_of, shape_of
 from trainprobe.commands.search import reach
 from trainprobe.commands.search.search import Limits, search
@@ -13,7 +13,7 @@ from trainprobe.commands.verdict.assess import Assessment, assess
 from trainprobe.commands.verdict.judge import judge
 from trainprobe.records.activity import Activity
 from trainprobe.records.results import Fit
-from trainprobe.records.trial import Timing, Trial
+from trainprobe.records.trial import TimingOptions, Trial
 from trainprobe.runner.runner import Runner
 from trainprobe.runner.startup import import_seconds
 
@@ -69,7 +69,7 @@ class Candidate:
 
 
 def find_candidates(
-    runner: Runner, trial: Trial, wishes: Wishes, timing: Timing
+    runner: Runner, trial: Trial, asked: PlanOptions, timing: TimingOptions
 ) -> list[Candidate]:
     """At least one, smallest first."""
 
@@ -77,15 +77,15 @@ def find_candidates(
         sized = trial if size is None else replace(trial, target=with_size(trial.target, size))
         first = known or _assess(runner, sized, timing)
         found, used = _before_it_overflows(runner, Candidate(size, first), timing)
-        _add_schedule(runner, found, wishes.cpus, used)
+        _add_schedule(runner, found, asked.cpus, used)
         return found
 
-    if wishes.batch_sizes or not has_placeholder(trial.target):
-        given = [run(size) for size in wishes.batch_sizes] or [run(None)]
+    if asked.batch_sizes or not has_placeholder(trial.target):
+        given = [run(size) for size in asked.batch_sizes] or [run(None)]
         if trial.gpu and all(each.assessment.fit.verdict == "oom" for each in given):
             _explain(runner, given[0])
         return given
-    searched = search(runner, trial, Limits(max=max(wishes.samples, default=None)), epochs=1)
+    searched = search(runner, trial, Limits(max=max(asked.samples, default=None)), epochs=1)
     if searched.size is None:
         size = searched.obstacle or min(searched.assessments)
         refused = Candidate(size, searched.assessments[size])
@@ -101,7 +101,7 @@ def find_candidates(
     return found[::-1]
 
 
-def _assess(runner: Runner, trial: Trial, timing: Timing) -> Assessment:
+def _assess(runner: Runner, trial: Trial, timing: TimingOptions) -> Assessment:
     """For one epoch, the least that can be planned. `Candidate.fit_for` judges longer runs."""
     return assess(runner, with_loader_timing(replace(trial, explain_oom=False), timing), 1)
 
@@ -114,8 +114,8 @@ def _explain(runner: Runner, smallest: Candidate) -> None:
 
 
 def _before_it_overflows(
-    runner: Runner, found: Candidate, timing: Timing
-) -> tuple[Candidate, Timing]:
+    runner: Runner, found: Candidate, timing: TimingOptions
+) -> tuple[Candidate, TimingOptions]:
     """A program that ran out of memory after some epochs may still run fewer."""
     if found.assessment.fit.verdict != "oom":
         return found, timing
@@ -134,7 +134,9 @@ def _epochs_run(assessment: Assessment) -> int:
     return len(shape.outer.laps) if shape and shape.outer else 0
 
 
-def _add_schedule(runner: Runner, found: Candidate, cpus: int | None, timing: Timing) -> None:
+def _add_schedule(
+    runner: Runner, found: Candidate, cpus: int | None, timing: TimingOptions
+) -> None:
     trial, fit = found.assessment.trial, found.assessment.fit
     if fit.verdict == "unknown" and not fit.growth:
         return

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from trainprobe.commands.options.setup import Settings, TargetLike, Where, make_target
 from trainprobe.commands.plan.candidates import find_candidates
-from trainprobe.commands.plan.options import Counts, Prices, Stages, Wishes, read_wishes
+from trainprobe.commands.plan.options import Counts, PlanOptions, Prices, Stages, read_options
 from trainprobe.commands.plan.recommend import Planner, rank
 from trainprobe.commands.plan.stages import time_stage
 from trainprobe.commands.speed.seconds import Seconds
 from trainprobe.commands.verdict.assess import about
 from trainprobe.records.plan import PlanResult
-from trainprobe.records.trial import Timing, Trial
+from trainprobe.records.trial import TimingOptions, Trial
 from trainprobe.runner.runner import Runner
 
-THOROUGH = Timing(loader_seconds=2.0, step_seconds=3.0)
+THOROUGH = TimingOptions(loader_seconds=2.0, step_seconds=3.0)
 
 
 def plan(
@@ -47,7 +47,7 @@ def plan(
     """
     where = Where(gpu, device, memory, values, weights, timeout, nproc, nodes, ranks, network)
     trials = where.trials(make_target(target, args, set))
-    wishes = read_wishes(
+    asked = read_options(
         trials,
         budget,
         reserve=reserve,
@@ -59,25 +59,25 @@ def plan(
         cpus=cpus,
     )
     with Runner() as runner:
-        return plan_all(runner, trials, wishes)
+        return plan_all(runner, trials, asked)
 
 
 def plan_all(
-    runner: Runner, trials: list[Trial], wishes: Wishes, timing: Timing = THOROUGH
+    runner: Runner, trials: list[Trial], asked: PlanOptions, timing: TimingOptions = THOROUGH
 ) -> PlanResult:
-    timed = [time_stage(runner, wish, trials[0], timing.step_seconds) for wish in wishes.stages]
+    timed = [time_stage(runner, wish, trials[0], timing.step_seconds) for wish in asked.stages]
     stages = [stage for stage, _ in timed]
     ranges = ((*stage.total_range_seconds, stage.total_seconds) for stage in stages)
     staging = sum((Seconds(low, likely, high) for low, high, likely in ranges), Seconds())
     planners = [
-        Planner(find_candidates(runner, trial, wishes, timing), wishes, stages, staging)
+        Planner(find_candidates(runner, trial, asked, timing), asked, stages, staging)
         for trial in trials
     ]
     plans = [planner.plan() for planner in planners]
     records = [each.assessment.record for planner in planners for each in planner.candidates]
     return PlanResult(
-        budget_seconds=wishes.budget,
-        reserve_seconds=wishes.reserve,
+        budget_seconds=asked.budget,
+        reserve_seconds=asked.reserve,
         results=plans,
         stages=stages,
         ranking=rank(planners, plans),

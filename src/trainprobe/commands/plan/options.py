@@ -24,25 +24,25 @@ _LONGEST_LIST = 32
 
 
 @dataclass(frozen=True)
-class StageWish:
+class StageOption:
     name: str  # file.py:function
     budget: float | None = None
     samples: int | None = None
 
 
 @dataclass(frozen=True)
-class Wishes:
+class PlanOptions:
     budget: float
     reserve: float
     epochs: int | None
     samples: list[int]
     batch_sizes: list[int]
-    stages: list[StageWish]
+    stages: list[StageOption]
     prices: dict[str, float]  # for an hour, by the name that results give the GPU
     cpus: int | None
 
 
-def read_wishes(
+def read_options(
     trials: list[Trial],
     budget: str | float | None,
     *,
@@ -53,10 +53,10 @@ def read_wishes(
     stages: Stages = (),
     price: Prices = None,
     cpus: int | None = None,
-) -> Wishes:
+) -> PlanOptions:
     """Raises UsageError."""
     check_cpus(cpus)
-    wishes = Wishes(
+    asked = PlanOptions(
         budget=_budget(budget),
         reserve=_duration("--reserve", reserve),
         epochs=None if epochs is None else _count("--epochs", epochs, "5"),
@@ -66,18 +66,18 @@ def read_wishes(
         prices=_prices(price, [t.gpu.name if t.gpu else t.device or "" for t in trials]),
         cpus=cpus,
     )
-    if wishes.reserve >= wishes.budget:
+    if asked.reserve >= asked.budget:
         raise UsageError(
             "--reserve takes the whole budget. Pass a smaller one, as in --reserve 1m."
         )
-    _check_target(trials[0].target, wishes)
-    return wishes
+    _check_target(trials[0].target, asked)
+    return asked
 
 
-def _check_target(target: Target, wishes: Wishes) -> None:
-    if wishes.batch_sizes or has_placeholder(target):
+def _check_target(target: Target, asked: PlanOptions) -> None:
+    if asked.batch_sizes or has_placeholder(target):
         with_size(target, 1)  # a script must say where the size goes
-    if job_library(target) and not (wishes.samples or wishes.epochs):
+    if job_library(target) and not (asked.samples or asked.epochs):
         raise no_length(f"{target.name} has no data set")
 
 
@@ -126,13 +126,13 @@ def _counts(option: str, value: Counts, example: str) -> list[int]:
     return sorted(counts)
 
 
-def _stages(stages: Stages) -> list[StageWish]:
+def _stages(stages: Stages) -> list[StageOption]:
     if isinstance(stages, Mapping):
         stages = [f"{name}={amount}" for name, amount in stages.items()]
     return [_stage(text) for text in ([stages] if isinstance(stages, str) else stages)]
 
 
-def _stage(text: str) -> StageWish:
+def _stage(text: str) -> StageOption:
     name, _, amount = str(text).rpartition("=")
     file, _, function = name.rpartition(":")
     if not (file.endswith(".py") and function.isidentifier() and amount.strip()):
@@ -140,9 +140,9 @@ def _stage(text: str) -> StageWish:
     if not os.path.isfile(file):
         raise UsageError(f"--stage {text}: there is no file {file}.")
     if amount.strip().replace("_", "").isdecimal():
-        wish = StageWish(name, samples=int(amount.strip().replace("_", "")))
+        wish = StageOption(name, samples=int(amount.strip().replace("_", "")))
     else:
-        wish = StageWish(name, budget=_duration("--stage", amount))
+        wish = StageOption(name, budget=_duration("--stage", amount))
     if not (wish.samples or wish.budget):
         raise UsageError(f"--stage {text} asks for nothing. Write it like {_STAGE}.")
     return wish

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from trainprobe.commands.plan.budget import Schedule, Work, least_work, most_work, round_up
 from trainprobe.commands.plan.candidates import Candidate
-from trainprobe.commands.plan.options import Wishes, no_length
+from trainprobe.commands.plan.options import PlanOptions, no_length
 from trainprobe.commands.speed.seconds import Parts, Seconds
 from trainprobe.commands.verdict.ranks import global_batch
 from trainprobe.records.plan import Cell, Plan, Rank, Stage
@@ -31,12 +31,12 @@ class Option(NamedTuple):
 @dataclass
 class Planner:
     candidates: list[Candidate]
-    wishes: Wishes
+    asked: PlanOptions
     stages: list[Stage]
     staging: Seconds
 
     def plan(self) -> Plan:
-        rows: list[int | None] = [*self.wishes.samples] or [None]
+        rows: list[int | None] = [*self.asked.samples] or [None]
         grid = [(row, c, self._option(c, row)) for row in rows for c in self.candidates]
         options = [option for *_, option in grid if option]
         if fitting := [option for option in options if option.fits]:
@@ -57,19 +57,19 @@ class Planner:
         return min(times, key=lambda pair: pair[1], default=None)
 
     def cost(self, fit: Fit, seconds: float) -> float | None:
-        price = self.wishes.prices.get(fit.gpu)
+        price = self.asked.prices.get(fit.gpu)
         return None if price is None else price * (fit.world_size or 1) * seconds / 3600
 
     @property
     def _training_seconds(self) -> float:
-        return self.wishes.budget - self.wishes.reserve - self.staging.high
+        return self.asked.budget - self.asked.reserve - self.staging.high
 
     def _time(self, schedule: Schedule, work: Work) -> Parts:
         return schedule.time(work) + Parts(stages=self.staging)
 
     def _asked(self, candidate: Candidate, samples: int | None) -> tuple[int | None, int | None]:
         """The samples and epochs that are fixed. The other is what the plan finds."""
-        schedule, shape, epochs = candidate.schedule, candidate.shape, self.wishes.epochs
+        schedule, shape, epochs = candidate.schedule, candidate.shape, self.asked.epochs
         assert schedule is not None and shape is not None
         if samples or epochs:
             return samples, epochs
@@ -95,9 +95,9 @@ class Planner:
         candidate, schedule, work, *_ = option
         plan = self._describe(option)
         plan.fits_budget, plan.epochs = True, work.epochs
-        samples, epochs = self._asked(candidate, work.samples if self.wishes.samples else None)
+        samples, epochs = self._asked(candidate, work.samples if self.asked.samples else None)
         if samples and epochs:
-            plan.limited_by = "request" if work.samples == self.wishes.samples[-1] else "time"
+            plan.limited_by = "request" if work.samples == self.asked.samples[-1] else "time"
         else:
             in_time = most_work(schedule, self._training_seconds, samples, epochs)
             plan.limited_by = "time" if in_time == work else "memory"
@@ -112,12 +112,12 @@ class Planner:
 
     def _too_slow(self, option: Option) -> Plan:
         plan = self._describe(option)
-        least = round_up(option.time.total.high + self.wishes.reserve)
+        least = round_up(option.time.total.high + self.asked.reserve)
         plan.fits_budget, plan.epochs, plan.smallest_budget_seconds = False, 0, least
         plan.limited_by = "time"
         samples, epochs = option.work
         plan.reason = (
-            f"Nothing fits in {format_duration(self.wishes.budget)}. The smallest budget that "
+            f"Nothing fits in {format_duration(self.asked.budget)}. The smallest budget that "
             f"would is {format_duration(least)}, for {count(epochs, 'epoch')} of "
             f"{samples:,} samples."
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from trainprobe.commands.plan.budget import Schedule
-from trainprobe.commands.plan.stretches import Replay, end_of
+from trainprobe.commands.plan.stretches import Stretches, end_of
 from trainprobe.commands.speed.pipeline import main_loader
 from trainprobe.commands.speed.seconds import Parts, Seconds, mean, summed
 from trainprobe.records.activity import Activity, Lap, Loop, Reading
@@ -51,7 +51,7 @@ def schedule_of(
     activity: Activity, shape: Shape, gpu: Gpu | None, imports: float, cpus: int | None
 ) -> Schedule:
     """`imports` is the time before the program's first line, and after its last."""
-    replay, first = Replay(activity, gpu, cpus), shape.passes[0]
+    replay, first = Stretches(activity, gpu, cpus), shape.passes[0]
     pace = replay.pace(shape.passes, shape.loader)
     openings = [replay.opening(loop, pace) for loop in shape.passes]
     # Workers start in every epoch. The rest of the first opening is warm-up.
@@ -104,7 +104,7 @@ def _from_steps(activity: Activity) -> Loop:
     return Loop("steps", None, None, begin, laps=laps, in_order=len(laps), begin=begin)
 
 
-def _around_passes(replay: Replay, shape: Shape) -> tuple[Parts, Parts]:
+def _around_passes(replay: Stretches, shape: Shape) -> tuple[Parts, Parts]:
     """What an epoch holds besides its batches, and what follows the last epoch."""
     if shape.outer is not None:
         return _within_epochs(replay, shape, shape.outer)
@@ -117,7 +117,7 @@ def _around_passes(replay: Replay, shape: Shape) -> tuple[Parts, Parts]:
     return rest, tail.beyond(rest)
 
 
-def _within_epochs(replay: Replay, shape: Shape, outer: Loop) -> tuple[Parts, Parts]:
+def _within_epochs(replay: Stretches, shape: Shape, outer: Loop) -> tuple[Parts, Parts]:
     def rest(begin: Reading, end: Reading) -> Parts | None:
         inside = (p for p in shape.passes if begin.clock <= p.begin.clock < end.clock)
         if (loop := next(inside, None)) is None:
@@ -147,7 +147,7 @@ def _usual(epochs: list[Parts]) -> Parts:
 
 
 def _as_announced(
-    replay: Replay, shape: Shape, batch: Parts, epoch: Parts, batches: int | None
+    replay: Stretches, shape: Shape, batch: Parts, epoch: Parts, batches: int | None
 ) -> tuple[Parts, Parts]:
     """A trainer library is hurried to its evaluations and saves, and says how many are real."""
     activity, outer = replay.activity, shape.outer
@@ -210,7 +210,7 @@ def _stated_batches(activity: Activity, shape: Shape, batches: int | None) -> in
     return math.ceil(epochs * batches) if epochs and batches else None
 
 
-def _notes(replay: Replay, shape: Shape) -> list[str]:
+def _notes(replay: Stretches, shape: Shape) -> list[str]:
     notes = [
         f"Nothing says how long the loop at {loop.site} is, so the plan counts only the "
         f"{len(loop.laps)} iterations that were run. Keep time back for it with --reserve."

@@ -1,6 +1,6 @@
 """How many samples does a preparation stage make, and in how long?"""
 
-from trainprobe.commands.plan.options import StageWish
+from trainprobe.commands.plan.options import StageOption
 from trainprobe.commands.plan.stage_times import failures, plan_stage
 from trainprobe.errors import UsageError
 from trainprobe.records.plan import Stage
@@ -11,7 +11,7 @@ from trainprobe.runner.runner import Runner
 
 
 def time_stage(
-    runner: Runner, wish: StageWish, like: Trial, seconds: float
+    runner: Runner, wish: StageOption, like: Trial, seconds: float
 ) -> tuple[Stage, Record]:
     """Call it for about `seconds`, on the real device or else on the CPU. Raises UsageError."""
     trial = Trial(

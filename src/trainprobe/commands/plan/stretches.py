@@ -30,7 +30,7 @@ _PARTS = {
 }
 
 
-class Replay:
+class Stretches:
     """`gpu` is None for a run on a real device."""
 
     def __init__(self, activity: Activity, gpu: Gpu | None, cpus: int | None = None) -> None:

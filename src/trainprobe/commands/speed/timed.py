@@ -10,10 +10,10 @@ from trainprobe.commands.speed.stopwatch import add_measured_step
 from trainprobe.commands.verdict.assess import Assessment, assess
 from trainprobe.errors import UsageError
 from trainprobe.records.activity import Activity
-from trainprobe.records.trial import Timing, Trial
+from trainprobe.records.trial import TimingOptions, Trial
 from trainprobe.runner.runner import Runner
 
-GLANCE = Timing(loader_seconds=0.4, step_seconds=0.4, steps_only=True)
+GLANCE = TimingOptions(loader_seconds=0.4, step_seconds=0.4, steps_only=True)
 
 _COUNTING_AN_OPERATOR = 50e-6  # seconds that the tensor tracker adds, at the most
 _TOLERATED = 0.02  # of a step
@@ -36,14 +36,14 @@ def check_cpus(cpus: int | None) -> None:
         raise UsageError("--cpus is the number of cores where the run will be, as in --cpus 2.")
 
 
-def with_loader_timing(trial: Trial, timing: Timing) -> Trial:
+def with_loader_timing(trial: Trial, timing: TimingOptions) -> Trial:
     """Not where batches that are read ahead would count as the device's memory."""
     seconds = 0 if trial.device in ("cpu", "mps") else timing.loader_seconds
-    return replace(trial, options=Timing(seconds, most_epochs=timing.most_epochs))
+    return replace(trial, options=TimingOptions(seconds, most_epochs=timing.most_epochs))
 
 
 def add_timing(
-    runner: Runner, assessment: Assessment, cpus: int | None = None, timing: Timing = GLANCE
+    runner: Runner, assessment: Assessment, cpus: int | None = None, timing: TimingOptions = GLANCE
 ) -> Activity | None:
     """Complete the assessment's fit, with one more trial if need be. Returns the run timed."""
     trial, fit = assessment.trial, assessment.fit
@@ -67,11 +67,11 @@ def add_timing(
     return activity
 
 
-def _needs_another_run(trial: Trial, activity: Activity, timing: Timing) -> bool:
+def _needs_another_run(trial: Trial, activity: Activity, timing: TimingOptions) -> bool:
     if trial.device and trial.world:  # real ranks are started together, and only once
         return False
     loader = main_loader(activity)
-    untimed = not (isinstance(trial.options, Timing) and trial.options.loader_seconds)
+    untimed = not (isinstance(trial.options, TimingOptions) and trial.options.loader_seconds)
     if untimed and loader and loader.workers and not feed_of(activity, loader):
         return True
     if trial.device is None or len(activity.steps) < 2:
@@ -82,7 +82,7 @@ def _needs_another_run(trial: Trial, activity: Activity, timing: Timing) -> bool
     return (b.operators - a.operators) * _COUNTING_AN_OPERATOR > _TOLERATED * (b.clock - a.clock)
 
 
-def _timed_trial(trial: Trial, seen: Activity, timing: Timing, too_large: bool) -> Trial:
+def _timed_trial(trial: Trial, seen: Activity, timing: TimingOptions, too_large: bool) -> Trial:
     if trial.device is None:  # only the loader is still to be timed
         return replace(with_loader_timing(trial, timing), capped=not too_large)
     target = trial.target

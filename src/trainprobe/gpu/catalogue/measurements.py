@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainprobe.errors import UsageError
-from trainprobe.records.gpu import Gpu, Timing, Workspace
+from trainprobe.records.gpu import Gpu, OperatorTime, Workspace
 
 _RANKS = {"matmul": 3, "convolution": 4, "attention": 3, "add": 1, "upload": 1, "launch": 1}
 _PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 _LARGEST = 1 << 40
 
 
-def read_timings(rows: object) -> tuple[Timing, ...]:
-    found = tuple(Timing(*values) for values in _rows(rows, Timing._fields))
+def read_timings(rows: object) -> tuple[OperatorTime, ...]:
+    found = tuple(OperatorTime(*values) for values in _rows(rows, OperatorTime._fields))
     for row in found:
         known = isinstance(row.probe, str) and _RANKS.get(row.probe) == len(row.shape)
         _require(known and type(row.seconds) in (int, float) and 1e-9 <= row.seconds < 1e4, row)

@@ -9,10 +9,10 @@ from trainprobe.gpu.device.backend import Op
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.ledger import Held
 from trainprobe.gpu.device.plans import (
+    CallPlan,
     Given,
     New,
     Operation,
-    Plan,
     check_devices,
     each,
     make_plan,
@@ -82,7 +82,7 @@ def move_contents(source: Any, target: Any) -> None:
         as_bytes(target)[:count].copy_(as_bytes(source)[:count])
 
 
-def _allocate(plan: Plan, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def _allocate(plan: CallPlan, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     card.sequence.append(plan.index)
     for position, layout in plan.resized:
         resize(tensors[position], layout)
@@ -91,7 +91,7 @@ def _allocate(plan: Plan, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return _allocate_with_scratch(plan, plan.scratch)
 
 
-def _allocate_with_scratch(plan: Plan, scratch: Scratch) -> list[torch.Tensor]:
+def _allocate_with_scratch(plan: CallPlan, scratch: Scratch) -> list[torch.Tensor]:
     ledger, stream = card.ledger, card.thread.stream
     held: list[Held] = []
     try:
@@ -112,7 +112,7 @@ def _allocate_with_scratch(plan: Plan, scratch: Scratch) -> list[torch.Tensor]:
             ledger.give_back(block)
 
 
-def _assemble(plan: Plan, tensors: list[torch.Tensor], outputs: list[torch.Tensor]) -> Any:
+def _assemble(plan: CallPlan, tensors: list[torch.Tensor], outputs: list[torch.Tensor]) -> Any:
     def fill(place: New | Given) -> torch.Tensor:
         return (outputs if isinstance(place, New) else tensors)[place.position]
 

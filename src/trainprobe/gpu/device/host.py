@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from trainprobe.gpu.device.card import card
-from trainprobe.gpu.device.plans import New, Plan, each, operation
+from trainprobe.gpu.device.plans import CallPlan, New, each, operation
 from trainprobe.gpu.device.tensors import Layout, point
 from trainprobe.gpu.operators.references import REFERENCES
 
@@ -74,7 +74,7 @@ def draw_seed(generator: Any) -> int:
     return int(_empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 
 
-def call(plan: Plan, args: Any, kwargs: Any, views: list[torch.Tensor]) -> list[torch.Tensor]:
+def call(plan: CallPlan, args: Any, kwargs: Any, views: list[torch.Tensor]) -> list[torch.Tensor]:
     """The call's new tensors, in the plan's order. `views` are its tensor arguments."""
     if "device" in kwargs:
         kwargs["device"] = torch.device("cpu")
@@ -97,7 +97,7 @@ def call(plan: Plan, args: Any, kwargs: Any, views: list[torch.Tensor]) -> list[
     return [t.clone() if t.untyped_storage().data_ptr() in given else t for t in found]
 
 
-def _run(plan: Plan, args: Any, kwargs: Any, views: list[torch.Tensor], widen: bool) -> Any:
+def _run(plan: CallPlan, args: Any, kwargs: Any, views: list[torch.Tensor], widen: bool) -> Any:
     wide = [t.float() if widen and t.dtype in _NARROW else t for t in views]
     supply = iter(wide)
     args, kwargs = each(torch.Tensor, lambda tensor: next(supply), (args, kwargs))

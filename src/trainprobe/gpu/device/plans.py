@@ -33,7 +33,7 @@ class Given(NamedTuple):
 
 
 @dataclass(slots=True)
-class Plan:
+class CallPlan:
     op: Op
     name: str
     index: int  # into card.operators
@@ -58,7 +58,7 @@ class Operation:
     written: set[str]
     numbers: list[int]  # positions where torch passes a number but would not take one back
     floats_shape: bool  # whether a float argument can change the output's shape
-    plans: dict[Any, Plan] = field(default_factory=dict)
+    plans: dict[Any, CallPlan] = field(default_factory=dict)
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Every argument by its name, defaults included."""
@@ -147,7 +147,7 @@ def make_plan(
     tensors: list[torch.Tensor],
     given: list[torch.Tensor],
     result: Any,
-) -> Plan:
+) -> CallPlan:
     """The plan for a call that gave `result` from `given`, the stand-ins for `tensors`."""
     positions = {id(tensor): i for i, tensor in enumerate(given)}
     outputs: list[Layout] = []
@@ -169,7 +169,7 @@ def make_plan(
     )
     card.operators.append(description)
     sizes = [t.numel() for t in given] + [o.nbytes // o.dtype.itemsize for o in outputs]
-    return Plan(
+    return CallPlan(
         operation.op,
         operation.name,
         len(card.operators) - 1,

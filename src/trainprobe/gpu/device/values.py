@@ -14,7 +14,7 @@ import torch
 
 from trainprobe.gpu.device import host, plausible
 from trainprobe.gpu.device.card import card
-from trainprobe.gpu.device.plans import Plan, each
+from trainprobe.gpu.device.plans import CallPlan, each
 from trainprobe.gpu.device.tensors import BLANK, Layout, buffer_of
 
 LIMIT = 1 << 25  # elements in the largest tensor that is computed for the sake of a decision
@@ -26,7 +26,7 @@ class Node:
 
     __slots__ = ("call", "exact", "inputs", "plan", "seed", "storages", "widest")
 
-    def __init__(self, plan: Plan | None, exact: bool) -> None:
+    def __init__(self, plan: CallPlan | None, exact: bool) -> None:
         self.plan = plan
         self.exact = exact  # no guess has gone into it
         self.call: Any = None  # (args, kwargs), with a Ref for each virtual tensor
@@ -95,7 +95,7 @@ def is_exact(tensor: torch.Tensor) -> bool:
 
 
 def record(
-    plan: Plan, args: Any, kwargs: Any, tensors: list[torch.Tensor], outputs: list[torch.Tensor]
+    plan: CallPlan, args: Any, kwargs: Any, tensors: list[torch.Tensor], outputs: list[torch.Tensor]
 ) -> None:
     """Note where the values of a call's outputs, and of the arguments it writes, come from."""
     node = Node(plan, exact=False)
@@ -111,7 +111,7 @@ def record(
         buffer.node, buffer.index = node, slot
 
 
-def _keep_recipe(node: Node, plan: Plan, args: Any, kwargs: Any, outputs: list[Any]) -> None:
+def _keep_recipe(node: Node, plan: CallPlan, args: Any, kwargs: Any, outputs: list[Any]) -> None:
     inputs: list[Ref] = []
 
     def note(tensor: torch.Tensor) -> Ref:

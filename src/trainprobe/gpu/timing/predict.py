@@ -48,10 +48,10 @@ def predict(
     operators: Sequence[Operator], sequence: Sequence[int], gpu: Gpu, backend: Mapping[str, bool]
 ) -> Prediction | None:
     """One pass of `sequence` among many in a loop. None if the card's rates are not known."""
-    return Timeline(operators, gpu, backend).repeat(sequence) if has_rates(gpu) else None
+    return Lanes(operators, gpu, backend).repeat(sequence) if has_rates(gpu) else None
 
 
-class Timeline:
+class Lanes:
     """The moments at which the host, the device and the link between GPUs next fall idle."""
 
     def __init__(

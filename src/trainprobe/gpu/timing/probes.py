@@ -12,7 +12,7 @@ from trainprobe.gpu.timing.kernels import Setting
 from trainprobe.gpu.timing.rates import fitted_constants
 from trainprobe.gpu.timing.work import kernels_of
 from trainprobe.records.activity import Operator, TensorSpec
-from trainprobe.records.gpu import Gpu, Timing
+from trainprobe.records.gpu import Gpu, OperatorTime
 
 DTYPES = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 HEAD_SIZE = 64
@@ -25,7 +25,7 @@ def probe_backend(precision: str) -> dict[str, bool]:
     return {"matmul_tf32": tf32, "cudnn_tf32": tf32, "cudnn_benchmark": False}
 
 
-def probe_operator(timing: Timing, gpu: Gpu) -> Operator:
+def probe_operator(timing: OperatorTime, gpu: Gpu) -> Operator:
     """The call as the virtual GPU would record it. The calibrating task runs the real one."""
 
     def tensor(*shape: int) -> TensorSpec:
@@ -69,13 +69,13 @@ def measured_scales(gpu: Gpu) -> Mapping[str, float]:
     return scales
 
 
-def probe_seconds(timing: Timing, gpu: Gpu, scales: Mapping[str, float]) -> float:
+def probe_seconds(timing: OperatorTime, gpu: Gpu, scales: Mapping[str, float]) -> float:
     costs = Costs(gpu, probe_backend(timing.precision), fitted_constants(), scales)
     cost = costs.of(probe_operator(timing, gpu))
     return cost.host if timing.probe == "launch" else cost.device
 
 
-def _by_scale(gpu: Gpu) -> dict[str, list[Timing]]:
+def _by_scale(gpu: Gpu) -> dict[str, list[OperatorTime]]:
     groups = defaultdict(list)
     for timing in gpu.timings:
         setting = Setting(gpu, probe_backend(timing.precision))

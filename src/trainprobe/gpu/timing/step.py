@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import NamedTuple
 
-from trainprobe.gpu.timing.predict import Prediction, Timeline
+from trainprobe.gpu.timing.predict import Lanes, Prediction
 from trainprobe.gpu.timing.rates import has_rates
 from trainprobe.records.activity import Activity
 from trainprobe.records.gpu import Gpu
@@ -26,7 +26,7 @@ def span_seconds(activity: Activity, gpu: Gpu) -> list[Prediction | None]:
     """One for each span. Launches hidden behind earlier spans' kernels are not counted again."""
     if not has_rates(gpu):
         return [None] * len(activity.spans)
-    timeline = Timeline(activity.operators, gpu, activity.backend)
+    timeline = Lanes(activity.operators, gpu, activity.backend)
     return [timeline.run(_calls(activity, index)) for index in range(len(activity.spans))]
 
 
@@ -34,7 +34,7 @@ def step_time(activity: Activity, gpu: Gpu) -> StepTime | None:
     """The median step, or None if the card has no rates or the run no whole step."""
     if not has_rates(gpu):
         return None
-    timeline = Timeline(activity.operators, gpu, activity.backend)
+    timeline = Lanes(activity.operators, gpu, activity.backend)
     known: dict[tuple[int, ...], Prediction] = {}
     steps = []
     for window in step_windows(activity):

@@ -33,7 +33,7 @@ def _accumulate(watcher: Watcher) -> None:
     kept: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def keep(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if watcher.stock.optimizers.get(optimizer, 0) % 2 and not watcher.is_inside_step():
+        if watcher.models.optimizers.get(optimizer, 0) % 2 and not watcher.is_inside_step():
             weights = (w for group in optimizer.param_groups for w in group["params"])
             kept.update((id(w), (w, w.grad)) for w in weights if w.grad is not None)
 
@@ -150,7 +150,7 @@ def _around_models(watcher: Watcher, around: Callable[[nn.Module, Callable[[], A
 
     def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         weight = None if watcher.is_inside_step() else next(module.parameters(), None)
-        if not watcher.stock.is_on_device(weight):
+        if not watcher.models.is_on_device(weight):
             return call(module, *args, **kwargs)
         return around(module, lambda: call(module, *args, **kwargs))
 

@@ -9,7 +9,7 @@ from torch import nn
 from trainprobe.worker.devices.base import Device, local_part
 
 
-class Stock:
+class Models:
     """Holds everything weakly: what the program deletes must be freed."""
 
     def __init__(self, device: Device) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 from trainprobe.records.activity import Activity, Failure, Loop, Phase, Reading
 from trainprobe.worker.devices.base import Device
 from trainprobe.worker.observe.gauge import Gauge
-from trainprobe.worker.observe.models import Stock
+from trainprobe.worker.observe.models import Models
 from trainprobe.worker.observe.phases import Phases
 from trainprobe.worker.observe.places import Places
 from trainprobe.worker.observe.sharding import tensor_parallel_size
@@ -33,11 +33,11 @@ class Watcher:
         self.say = say
         self.ranks = 1
         self.places = Places()
-        self.stock = Stock(device)
+        self.models = Models(device)
         self.gauge = Gauge(device)
         self.phases = Phases(self.activity, device, self.gauge, self.places)
         self.pacer = Pacer(self.activity, self.gauge, shorten, capacity or _TYPICAL_CAPACITY)
-        self.pacer.is_warm = lambda: all(n >= UPDATES for n in self.stock.optimizers.values())
+        self.pacer.is_warm = lambda: all(n >= UPDATES for n in self.models.optimizers.values())
         self._stepping: list[weakref.ref[torch.optim.Optimizer]] = []
         self._in_backward = 0
         self._has_gradients = False  # a backward pass has run since the last update
@@ -63,16 +63,16 @@ class Watcher:
 
     def model_called(self, model: nn.Module, inputs: Any) -> None:
         weight = next(model.parameters(), None)
-        self._on_device = not self._in_backward and self.stock.is_on_device(weight)
+        self._on_device = not self._in_backward and self.models.is_on_device(weight)
         if not self._on_device:  # a loss, a transform, or a recomputation
             return
         self.places.learn(model)
-        if self.stock.add_model(model):
-            self.stock.tag_model(model)
+        if self.models.add_model(model):
+            self.models.tag_model(model)
             if self.ranks > 1:
                 replicas = self.ranks // tensor_parallel_size(model)
                 self.activity.replicas = min(self.activity.replicas, replicas)
-            self.activity.parameters = max(self.activity.parameters, self.stock.count())
+            self.activity.parameters = max(self.activity.parameters, self.models.count())
             self.pacer.progressed()
         self._note_input(inputs)
         if torch.is_grad_enabled() and model.training:
@@ -96,7 +96,7 @@ class Watcher:
         try:
             yield
         finally:
-            self.stock.tag_model(model)
+            self.models.tag_model(model)
         if self.phases.current == "setup":
             self.activity.loaded = self.gauge.read(self)
 
@@ -117,16 +117,16 @@ class Watcher:
         finally:
             self._in_backward -= 1
             with self.device.clock.paused():
-                self.stock.tag_gradients()
+                self.models.tag_gradients()
             self.phases.split()
             # Clipping and unscaling belong to the update. With accumulation, none follows.
             self.phases.current = "optimizer" if self._stepping else "inputs"
-        if not self.stock.optimizers:  # the program updates its weights by hand
+        if not self.models.optimizers:  # the program updates its weights by hand
             self._updated()
 
     def optimizer_built(self, optimizer: torch.optim.Optimizer) -> None:
-        self.activity.optimizers += optimizer not in self.stock.optimizers
-        self.stock.optimizers.setdefault(optimizer, 0)
+        self.activity.optimizers += optimizer not in self.models.optimizers
+        self.models.optimizers.setdefault(optimizer, 0)
         self.pacer.progressed()
 
     def step_began(self, optimizer: torch.optim.Optimizer) -> None:
@@ -143,21 +143,21 @@ class Watcher:
         overflow = getattr(optimizer, "found_inf", None)  # fused optimizers skip by themselves
         skipped = isinstance(overflow, torch.Tensor) and bool(overflow)
         if not skipped:
-            self.stock.optimizers[optimizer] = self.stock.optimizers.get(optimizer, 0) + 1
+            self.models.optimizers[optimizer] = self.models.optimizers.get(optimizer, 0) + 1
         if self._in_backward:
-            self.activity.updates = max(self.activity.updates, self.stock.optimizers[optimizer])
+            self.activity.updates = max(self.activity.updates, self.models.optimizers[optimizer])
         elif not self._stepping:
             with self.device.clock.paused():
-                self.stock.tag_state()
+                self.models.tag_state()
             if self._has_gradients and not skipped:
                 self._updated()
             self.phases.enter("inputs")
 
     @contextmanager
     def scaled_step(self, scaler: Any) -> Iterator[None]:
-        before = sum(self.stock.optimizers.values())
+        before = sum(self.models.optimizers.values())
         yield
-        self.activity.skipped_updates += sum(self.stock.optimizers.values()) == before
+        self.activity.skipped_updates += sum(self.models.optimizers.values()) == before
 
     @contextmanager
     def saving(self, what: Any = None) -> Iterator[None]:
@@ -176,8 +176,8 @@ class Watcher:
     def failed(self, tried: int) -> None:
         """The device refused an allocation. The program may yet recover."""
         activity = self.activity
-        self.stock.tag_state()
-        self.stock.tag_gradients()
+        self.models.tag_state()
+        self.models.tag_gradients()
         self._stepping.clear()
         site, phase = self.places.site(), self.phases.current
         progress = activity.updates, activity.forwards
@@ -198,14 +198,14 @@ class Watcher:
     def finish(self) -> Activity:
         for unfinished in reversed(list(self.pacer.open)):
             self.pacer.end(unfinished)
-        self.stock.tag_state()
+        self.models.tag_state()
         self.phases.split()
-        self.activity.parameters = max(self.activity.parameters, self.stock.count())
+        self.activity.parameters = max(self.activity.parameters, self.models.count())
         return self.activity
 
     def _is_elsewhere(self, loss: torch.Tensor) -> bool:
         """Whether the program trains without the device. There is no use in waiting for that."""
-        if self.stock.is_on_device(loss) or self.phases.current in ("forward", "evaluation"):
+        if self.models.is_on_device(loss) or self.phases.current in ("forward", "evaluation"):
             return False
         self._elsewhere.append(time.perf_counter())
         seconds = self._elsewhere[-1] - self._elsewhere[0]

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from trainprobe.records.activity import Activity, Lap, Loop
-from trainprobe.records.trial import Timing
+from trainprobe.records.trial import TimingOptions
 from trainprobe.worker.observe.gauge import Gauge
 
 UPDATES = 3  # optimizer state first meets activations in the second
@@ -72,7 +72,7 @@ class Pacer:
         self.patient = False
         self.forced: set[str] = set()
         self._forced_at = 1  # the update count; optimizer state must exist first
-        self.timing = Timing(0)
+        self.timing = TimingOptions(0)
         self.calls = 0
         self.open: list[Pass] = []
         self.is_warm: Callable[[], bool] = lambda: True  # has every optimizer stepped enough?

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from trainprobe.records.record import Record
-from trainprobe.records.trial import Timing, Trial
+from trainprobe.records.trial import TimingOptions, Trial
 from trainprobe.worker.changes import hooked, weights
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.devices.select import open_device
@@ -32,7 +32,7 @@ def observe(trial: Trial, channel: Channel) -> Record:
 
 def start_watching(trial: Trial, channel: Channel) -> Watcher:
     capacity = trial.memory_bytes or (trial.gpu.memory_bytes if trial.gpu else None)
-    timing = trial.options if isinstance(trial.options, Timing) else Timing(0)
+    timing = trial.options if isinstance(trial.options, TimingOptions) else TimingOptions(0)
     device = open_device(trial, track=not timing.step_seconds)
     watcher = Watcher(device, trial.shorten, capacity, channel.progress)
     watcher.pacer.timing, watcher.activity.cores = timing, feed.cores()

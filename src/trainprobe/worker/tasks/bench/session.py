@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from trainprobe.errors import UsageError
-from trainprobe.records.bench_trials import Contest, Findings, Order, Timing
+from trainprobe.records.bench_trials import BenchFindings, BenchSettings, Contest, ModeTimes
 from trainprobe.records.modes import Mode
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
@@ -24,13 +24,13 @@ _USABLE_TIME = 0.8  # of --timeout, so that rounds stop before the supervisor st
 
 class Session:
     def __init__(self, trial: Trial, channel: Channel) -> None:
-        self.order: Order = trial.options
+        self.order: BenchSettings = trial.options
         self.gpu = trial.gpu
         self.device = open_device(trial, track=False)
         self.kind = self.device.kind
         if self.kind == "cpu":
             machine.steady_heap()
-        self.findings = Findings(self.kind, machine.describe(self.kind, self.gpu is not None))
+        self.findings = BenchFindings(self.kind, machine.describe(self.kind, self.gpu is not None))
         self.record = Record(findings=self.findings)
         self.channel = channel
         self._deadline = time.monotonic() + trial.timeout * _USABLE_TIME
@@ -42,15 +42,15 @@ class Session:
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
-    def entry(self, contest: Contest, position: int, mode: Mode) -> Timing:
+    def entry(self, contest: Contest, position: int, mode: Mode) -> ModeTimes:
         """A mode's timing, already closed if the mode cannot run here."""
         if reason := machine.lacks(mode, self.kind):
-            return Timing(mode, "unsupported", reason)
+            return ModeTimes(mode, "unsupported", reason)
         if fatal := self.order.fatal.get((contest.case, contest.batch_size, position)):
-            return Timing(mode, *fatal)
+            return ModeTimes(mode, *fatal)
         if machine.emulates(mode, self.kind):
-            return Timing(mode, note=f"This device only emulates {mode.narrow}.", emulated=True)
-        return Timing(mode)
+            return ModeTimes(mode, note=f"This device only emulates {mode.narrow}.", emulated=True)
+        return ModeTimes(mode)
 
     def blame(self, contest: Contest, position: int | None) -> None:
         """Tell the supervisor whose fault it is if this process dies."""
@@ -58,7 +58,7 @@ class Session:
         self.findings.running = place
         self.channel.partial(self.record)
 
-    def attempt(self, timing: Timing, work: Callable[[], T]) -> T | None:
+    def attempt(self, timing: ModeTimes, work: Callable[[], T]) -> T | None:
         """The work's result. If it fails, the timing says so."""
         try:
             return work()
@@ -79,7 +79,7 @@ class Session:
         if self.kind != "cpu":
             getattr(torch, self.kind).empty_cache()
 
-    def _fail(self, timing: Timing, error: Exception) -> None:
+    def _fail(self, timing: ModeTimes, error: Exception) -> None:
         timing.seconds, timing.predicted, timing.peak_bytes = [], None, None
         if self.device.is_oom(error):
             timing.status, timing.note = "oom", "It ran out of memory."

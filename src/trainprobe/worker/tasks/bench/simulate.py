@@ -4,7 +4,7 @@ from functools import partial
 
 from trainprobe.gpu.timing.predict import predict
 from trainprobe.records.activity import Activity
-from trainprobe.records.bench_trials import Contest, Timing
+from trainprobe.records.bench_trials import Contest, ModeTimes
 from trainprobe.worker.tasks.bench import costs
 from trainprobe.worker.tasks.bench.session import Session
 from trainprobe.worker.tasks.bench.switches import Lane
@@ -25,7 +25,7 @@ def simulate(session: Session, workload: Workload, contest: Contest) -> None:
             session.attempt(timing, partial(Lane(mode, own_thread=False).run, work))
 
 
-def _predict(session: Session, workload: Workload, contest: Contest, timing: Timing) -> None:
+def _predict(session: Session, workload: Workload, contest: Contest, timing: ModeTimes) -> None:
     assert session.gpu is not None
     device, activity = session.device, Activity()
     workload.arrange(timing.mode)

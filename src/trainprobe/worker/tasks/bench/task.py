@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from trainprobe.errors import UsageError
-from trainprobe.records.bench_trials import Contest, Timing
+from trainprobe.records.bench_trials import Contest, ModeTimes
 from trainprobe.records.modes import STRICT
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target, Trial
@@ -91,7 +91,7 @@ def _run(session: Session, subject: Subject) -> None:
     sizes = [size for size in _sizes(session, subject) if (subject.name, size) not in order.done]
     findings.assumptions += subject.assumptions
     findings.warnings += subject.warnings
-    built = Timing(STRICT)
+    built = ModeTimes(STRICT)
     build = partial(Workload, subject, has_values=session.gpu is None)
     workload = session.attempt(built, build) if sizes else None
     if workload is not None and workload.dtypes - {torch.float32}:
@@ -106,7 +106,7 @@ def _run(session: Session, subject: Subject) -> None:
         session.release()
 
 
-def _hold(session: Session, workload: Workload | None, contest: Contest, ready: Timing) -> None:
+def _hold(session: Session, workload: Workload | None, contest: Contest, ready: ModeTimes) -> None:
     """`ready` says whether the model and its inputs could be built."""
     traits = (workload.convolves(), workload.narrow) if workload else (False, None)
     modes = session.order.modes or machine.default_modes(session.kind, *traits)

@@ -9,8 +9,8 @@ import psutil
 import torch
 
 from trainprobe.records.activity import Activity
-from trainprobe.records.calibration import Findings
-from trainprobe.records.gpu import Gpu, Timing, Workspace
+from trainprobe.records.calibration import DeviceFindings
+from trainprobe.records.gpu import Gpu, OperatorTime, Workspace
 from trainprobe.records.modes import parse_mode
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
@@ -50,7 +50,7 @@ def calibrate(trial: Trial, channel: Channel) -> Record:
     device, quick = open_device(trial, track=False), bool(trial.options)
     torch.zeros(1, device=device.kind)
     device.read()  # what is in use beyond a fresh context is other processes'
-    found = Findings(_identify(device.kind))
+    found = DeviceFindings(_identify(device.kind))
     seconds = 0.02 if quick else 0.4 if device.kind == "cpu" else 2.0
     for probe, precision, shape in _probes(device.kind, quick):
         channel.progress(f"timing {probe} in {precision}")
@@ -59,7 +59,7 @@ def calibrate(trial: Trial, channel: Channel) -> Record:
                 taken = time_probe(
                     probe, precision, shape, device.kind, seconds, device.synchronize
                 )
-            found.timings.append(Timing(probe, precision, shape, taken))
+            found.timings.append(OperatorTime(probe, precision, shape, taken))
         except (RuntimeError, TypeError) as error:
             reason = str(error).partition("\n")[0]
             found.warnings.append(f"{probe} {shape} in {precision} was not timed: {reason}")
@@ -118,7 +118,7 @@ def _workspaces(device: Device, quick: bool) -> Iterator[Workspace]:
             yield from found
 
 
-def _note_memory(found: Findings, device: Device) -> None:
+def _note_memory(found: DeviceFindings, device: Device) -> None:
     activity = Activity()
     found.context_bytes = device.read().outside
     device.describe(activity)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.records.check_trials import KEPT, Orders
+from trainprobe.records.check_trials import KEPT, CheckSettings
 from trainprobe.records.checks import Check, Export, ExportCase, Status
 from trainprobe.records.wording import count, listed
 from trainprobe.worker.tasks.check import cases, exporters
@@ -48,9 +48,11 @@ class Exported:
     longest: int | None = None
 
 
-def export(subject: Subject, stem: str, orders: Orders, scratch: Path, tokenizer: Any) -> Exported:
+def export(
+    subject: Subject, stem: str, settings: CheckSettings, scratch: Path, tokenizer: Any
+) -> Exported:
     """Leaves the model on the CPU, in fp32."""
-    choices = list(TITLES) if orders.exporter == "auto" else [orders.exporter]
+    choices = list(TITLES) if settings.exporter == "auto" else [settings.exporter]
     usable = [each for each in choices if not exporters.missing(each)]
     if not usable:
         needs = listed(exporters.missing(choices[0]))
@@ -58,7 +60,7 @@ def export(subject: Subject, stem: str, orders: Orders, scratch: Path, tokenizer
     torch.backends.mha.set_fastpath_enabled(False)  # its fused kernels have no ONNX form
     try:
         with evaluating(subject.model):
-            trial = _Export(subject, orders, tokenizer)
+            trial = _Export(subject, settings, tokenizer)
             attempts = []
             for exporter in usable:
                 folder = scratch / f"{stem}-{exporter}"
@@ -88,8 +90,8 @@ def _summed(label: str, attempts: list[Exported]) -> Exported:
 
 
 class _Export:
-    def __init__(self, subject: Subject, orders: Orders, tokenizer: Any) -> None:
-        self._label, self._opset = subject.label, orders.opset
+    def __init__(self, subject: Subject, settings: CheckSettings, tokenizer: Any) -> None:
+        self._label, self._opset = subject.label, settings.opset
         model = subject.model
         self._refuse_odd_inputs(subject)
         calls = [call.without_labels(model) for call in subject.calls]
@@ -102,7 +104,7 @@ class _Export:
         sizes = Sizes(trained, subject.shapes)
         batch = self._batch_axis(sizes, trained)
         self._example = batch.resized(trained, _EXAMPLE_SIZE)
-        others = sizes.others(batch, orders.dynamic)
+        others = sizes.others(batch, settings.dynamic)
         self._axes = [batch, *filter(self._can_change, others)]
         self._rigid = [str(axis) for axis in others if axis not in self._axes]
         for axis in self._axes:
@@ -120,8 +122,8 @@ class _Export:
             *cases.value_cases(example, model, axes),
         ]
         if tokenizer is not None and length is not None:
-            self._cases += cases.text_cases(tokenizer, example, self._longest, orders.texts)
-        elif orders.texts:
+            self._cases += cases.text_cases(tokenizer, example, self._longest, settings.texts)
+        elif settings.texts:
             raise _Answer("skip", f"--text needs a tokenizer and token inputs for {self._label}.")
 
     def attempt(self, exporter: str, path: Path) -> Exported:

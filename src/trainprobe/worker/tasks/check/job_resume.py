@@ -16,7 +16,7 @@ def run(session: Session, state: State, on_save: Callable[[], None]) -> None:
     """Train until a listener ends the process."""
     job, kind, scratch = state.job, session.device.kind, session.channel.scratch
     path, position = str(scratch / _FILE), scratch / "job-position"
-    if session.orders.role == "resumed":
+    if session.settings.role == "resumed":
         for _ in range(int(position.read_text())):  # batch(n) may be reading from a data set
             job.batch(state.flags.batch_size)
         if job.load:

@@ -63,7 +63,7 @@ class _Tracer(Listener):
 
     @property
     def _active(self) -> bool:
-        return self._events.backwards >= self._session.orders.trace_from - 1
+        return self._events.backwards >= self._session.settings.trace_from - 1
 
     def called(self, model: nn.Module, args: Any, kwargs: Any, with_gradients: bool) -> None:
         if self._active:
@@ -77,11 +77,11 @@ class _Tracer(Listener):
     def backward_began(self, loss: torch.Tensor | None) -> None:
         if loss is not None and flaw(loss):
             self._session.finish(self.origin_of(loss))
-        if self._events.backwards > self._session.orders.trace_from + _SLACK:
+        if self._events.backwards > self._session.settings.trace_from + _SLACK:
             self._session.finish(self.last_output)
 
     def stepping(self, optimizer: Optimizer) -> None:
-        if self._in_backward and self._events.backwards > self._session.orders.trace_from:
+        if self._in_backward and self._events.backwards > self._session.settings.trace_from:
             self._session.finish(self._in_backward)
         self._in_backward = None
 

@@ -23,7 +23,7 @@ _PATIENCE = 300  # backward passes to wait for a model to be used
 
 def load(trial: Trial, channel: Channel) -> Record:
     session = Session(trial, channel)
-    if session.orders.shift_seeds:
+    if session.settings.shift_seeds:
         _shift_seeds()
     loader = _Loader(session)
     record = session.run(loader)
@@ -46,8 +46,8 @@ class _Loader(Listener):
     def __init__(self, session: Session) -> None:
         self.found = Reloaded()
         self._session = session
-        self._folder = Path(session.orders.folder)
-        self._waiting = list(session.orders.saved)
+        self._folder = Path(session.settings.folder)
+        self._waiting = list(session.settings.saved)
         self._seen: set[int] = set()
         self._main: nn.Module | None = None
 
@@ -80,7 +80,7 @@ class _Loader(Listener):
         session = self._session
         session.channel.progress(f"reloading {saved.label}")
         self._waiting.remove(saved)
-        if saved == session.orders.saved[0]:
+        if saved == session.settings.saved[0]:
             self._main = model
         try:
             check, largest = reload.compare(model, saved, self._folder, session.device.kind)
@@ -94,9 +94,9 @@ class _Loader(Listener):
         session = self._session
         if self._main is None or any(c.status == "fail" for c in self.found.checks.values()):
             return
-        call = reload.read_reference(session.orders.saved[0], self._folder).call
+        call = reload.read_reference(session.settings.saved[0], self._folder).call
         prober = Prober(session, self._main, call)
-        for probe in prober.probes(session.orders.longest):
+        for probe in prober.probes(session.settings.longest):
             self.found.probes.append(probe)
             self.found.diverged = prober.diverged
             session.leave(self.found)

@@ -17,7 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainprobe.records.check_trials import Kind, Mark, Snapshot, Timeline
+from trainprobe.records.check_trials import Kind, Mark, Snapshot, StateHistory
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
 from trainprobe.when_imported import when_imported
@@ -44,7 +44,7 @@ class _Checkpoints:
     """Tells when the program has written the checkpoint that the resume arguments name."""
 
     def __init__(self, session: Session, written: list[str]) -> None:
-        self._paths = session.orders.checkpoints
+        self._paths = session.settings.checkpoints
         self._written = written
         self._pending = False
         self._stamps: dict[str, Any] = {}
@@ -79,9 +79,9 @@ def _stamp(path: str) -> list[tuple[str, int, int]]:
 
 class _Recorder(Listener):
     def __init__(self, session: Session) -> None:
-        self.timeline = Timeline()
+        self.timeline = StateHistory()
         self._session = session
-        self._orders = session.orders
+        self._orders = session.settings
         self._checkpoints = _Checkpoints(session, self.timeline.written)
         self._began = self._first_saved = time.perf_counter()
         self._calls: list[tuple[bool, list[Mark]]] = []  # since the last backward pass

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from trainprobe.records.activity import Activity
-from trainprobe.records.check_trials import Orders
+from trainprobe.records.check_trials import CheckSettings
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target, Trial
 from trainprobe.worker.channel import Channel
@@ -25,7 +25,7 @@ from trainprobe.worker.launch.run import launch_assumptions, run_target
 class Session:
     def __init__(self, trial: Trial, channel: Channel) -> None:
         self.trial = trial
-        self.orders: Orders = trial.options
+        self.settings: CheckSettings = trial.options
         self.channel = channel
         self.device = open_device(trial, track=False)
         self.events = Events(lambda error: channel.finish(failure(error)))
@@ -36,7 +36,7 @@ class Session:
             card.own_generator = True  # or forgetting the GPU's random state would go unnoticed
         # Compiled code would swallow the hooks.
         torch.compiler.set_stance("force_eager")
-        seed_all(self.orders.seed)
+        seed_all(self.settings.seed)
 
     def run(self, *listeners: Listener, loop: Callable[[State], None] | None = None) -> Record:
         """Run the program until it ends, or a listener calls `finish`. A Job runs in `loop`."""

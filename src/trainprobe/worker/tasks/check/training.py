@@ -55,7 +55,7 @@ class _Training(Listener):
         self.finite = Finite(session.events, self.histories.name_of)
         self.subjects = Subjects(session.events, self.histories, session.device.kind)
         self._revisions = Revisions(session.events)
-        self._orders = session.orders
+        self._orders = session.settings
         self._found = Trained()
         self._result = self._found.result
         self._started = time.perf_counter()
@@ -172,7 +172,7 @@ class _Training(Listener):
             result.probes.append(Probe("as trained", shape, times[0], steady, finite.loss, peak))
 
     def _use_models(self, subjects: list[Subject]) -> None:
-        orders, session = self._orders, self.session
+        settings, session = self._orders, self.session
         if left_out := [subject.label for subject in subjects[_MOST_MODELS:]]:
             self._result.warnings.append(f"Not reloaded or exported: {', '.join(left_out)}.")
         stems = [re.sub(r"[^\w.]", "_", subject.label) for subject in subjects]
@@ -181,12 +181,12 @@ class _Training(Listener):
         self._found.longest = configured_length(subjects[0].model)
         (session.channel.scratch / KEPT).mkdir(exist_ok=True)
         self._leave()
-        tokenizer = self._tokenizer() if orders.keep or "export" in orders.checks else None
-        if orders.keep:
+        tokenizer = self._tokenizer() if settings.keep or "export" in settings.checks else None
+        if settings.keep:
             self._keep(subjects[0].model, tokenizer)
-        if orders.keep or "reload" in orders.checks:
+        if settings.keep or "reload" in settings.checks:
             self._save(named)
-        if "export" in orders.checks:
+        if "export" in settings.checks:
             self._leave()
             self._export(named, tokenizer)
 
@@ -228,8 +228,8 @@ class _Training(Listener):
         for stem, subject in named.items():
             self.session.channel.progress(f"exporting {subject.label}")
             # What the user says about inputs is about the main model.
-            orders = replace(self._orders, dynamic=(), texts=()) if parts else self._orders
-            done = export(subject, stem, orders, self.session.channel.scratch, tokenizer)
+            settings = replace(self._orders, dynamic=(), texts=()) if parts else self._orders
+            done = export(subject, stem, settings, self.session.channel.scratch, tokenizer)
             self._found.longest = self._found.longest or (None if parts else done.longest)
             parts.append(done.check)
             self._result.exports += [done.evidence] if done.evidence else []
