@@ -7,6 +7,7 @@ import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -48,10 +49,13 @@ def runner():
 def run(runner, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def run(source="", task="launch", scratch=None, using=runner, **fields):
+    def run(source="", task="launch", scratch=None, using=runner, options=None, **fields):
         Path("train.py").write_text(textwrap.dedent(source))
         trial = Trial(
-            parse_target(["train.py"]), device="cpu", task=f"trial_tasks:{task}", **fields
+            parse_target(["train.py"]),
+            device="cpu",
+            task=SimpleNamespace(entry=f"trial_tasks:{task}", options=options),
+            **fields,
         )
         return using.run(trial, scratch=scratch)
 
@@ -205,12 +209,14 @@ def test_without_fork_each_trial_is_a_fresh_process(run, monkeypatch):
 
 SUPERVISOR = """\
 import sys
+from types import SimpleNamespace
 from trainprobe.records.trial import Trial
 from trainprobe.runner.runner import Runner
 from trainprobe.runner.targets import parse_target
 assert "torch" not in sys.modules
 with Runner(echo=lambda text: print(text, end="", flush=True)) as runner:
-    runner.run(Trial(parse_target(["train.py"]), device="cpu", task="trial_tasks:launch"))
+    task = SimpleNamespace(entry="trial_tasks:launch")
+    runner.run(Trial(parse_target(["train.py"]), device="cpu", task=task))
 """
 
 

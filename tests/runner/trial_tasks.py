@@ -13,7 +13,7 @@ def launch(trial, given):
     global channel
     channel = given
     outcome = run_target(trial.target)
-    return Record(outcome.ending, outcome.detail, outcome.traceback)
+    return outcome.record()
 
 
 def finish_in_thread(trial, channel):
@@ -21,7 +21,7 @@ def finish_in_thread(trial, channel):
     channel.progress("two")
     print("unfinished line", end="")
     threading.Thread(
-        target=channel.finish, args=[Record("stopped", findings=trial.options)]
+        target=channel.finish, args=[Record("stopped", findings=trial.task.options)]
     ).start()
     threading.Event().wait()
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from trainprobe.records.modes import Mode
+from trainprobe.records.trial import Task
 
 CASES = ("conv64", "unet128", "matmul", "attention")
 REFERENCE = -1  # stands for the strict fp32 pass where a mode's position is expected
@@ -11,21 +12,6 @@ REFERENCE = -1  # stands for the strict fp32 pass where a mode's position is exp
 Status = Literal["ok", "non-finite", "unsupported", "oom", "failed", "not-predicted"]
 Step = Literal["inference", "training", "call"]
 Place = tuple[str, int, int]  # a case, a batch size and the position of a mode
-
-
-@dataclass(frozen=True)
-class BenchSettings:
-    """None leaves the choice to the target and the device."""
-
-    cases: tuple[str, ...] = ()  # built in; with none, the trial's target is the one case
-    live: bool = False  # the target's payload is a module or callable with its inputs
-    modes: tuple[Mode, ...] | None = None
-    batch_sizes: tuple[int, ...] | None = None
-    train: bool | None = None
-    seconds: float = 1.0  # of timing for each row
-    # For a worker that takes over from one that died:
-    done: frozenset[tuple[str, int]] = frozenset()
-    fatal: dict[Place, tuple[Status, str]] = field(default_factory=dict)
 
 
 @dataclass
@@ -65,3 +51,20 @@ class BenchFindings:
     running: Place | None = None  # what is to blame if the worker dies now
     warnings: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Bench(Task[BenchFindings]):
+    """None leaves the choice to the target and the device."""
+
+    entry = "trainprobe.worker.tasks.bench.task:bench"
+
+    cases: tuple[str, ...] = ()  # built in; with none, the trial's target is the one case
+    live: bool = False  # the target's payload is a module or callable with its inputs
+    modes: tuple[Mode, ...] | None = None
+    batch_sizes: tuple[int, ...] | None = None
+    train: bool | None = None
+    seconds: float = 1.0  # of timing for each row
+    # For a worker that takes over from one that died:
+    done: frozenset[tuple[str, int]] = frozenset()
+    fatal: dict[Place, tuple[Status, str]] = field(default_factory=dict)

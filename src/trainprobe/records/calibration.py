@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from trainprobe.records.gpu import Gpu, OperatorTime, Workspace
 from trainprobe.records.results import Result
+from trainprobe.records.trial import Task
 
 
 @dataclass
@@ -17,6 +18,13 @@ class DeviceFindings:
     workspaces: list[Workspace] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Calibrate(Task[DeviceFindings]):
+    entry = "trainprobe.worker.tasks.calibrate.task:calibrate"
+
+    quick: bool = False  # one brief timing of each kind
 
 
 @dataclass

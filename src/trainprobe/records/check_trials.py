@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from trainprobe.records.checks import CHECKS, Check, CheckResult, Probe, Reload
+from trainprobe.records.record import Findings
+from trainprobe.records.trial import Task
 
 KEPT = "kept"  # the folder, in a scratch, of the files that --keep copies
 
@@ -21,30 +23,6 @@ class SavedModel:
     signature: str
     stem: str  # of its files
     reload: Reload
-
-
-@dataclass(frozen=True)
-class CheckSettings:
-    checks: tuple[str, ...] = CHECKS
-    steps: int | None = None
-    ignore: tuple[str, ...] = ()
-    exporter: str = "auto"
-    opset: int | None = None
-    dynamic: tuple[tuple[str, int], ...] = ()  # (input, axis); "" is the first input
-    texts: tuple[str, ...] = ()
-    keep: bool = False
-    seed: int = 0  # given from outside, for programs that set none
-    # Finding where values stop being finite:
-    trace_from: int = 0  # backward passes to let go by
-    # Reloading:
-    saved: tuple[SavedModel, ...] = ()
-    folder: str = ""  # the training run's scratch; sharing it would let a script resume by itself
-    shift_seeds: bool = False
-    longest: int | None = None
-    # Resuming:
-    role: Literal["straight", "interrupted", "resumed"] = "straight"
-    checkpoints: tuple[str, ...] = ()  # the paths that the resume arguments name
-    stop_at: int | None = None  # the optimizer step, counted from 0, before which to stop
 
 
 @dataclass
@@ -95,3 +73,57 @@ class StateHistory:
     written: list[str] = field(default_factory=list)
     drawn: list[str] = field(default_factory=list)  # the generators that training draws from
     steps: int = 0
+
+
+@dataclass(frozen=True)
+class CheckTask(Task[Findings]):
+    seed: int = 0  # given from outside, for programs that set none
+
+
+@dataclass(frozen=True)
+class Train(CheckTask[Trained]):
+    """Train for some steps, judge them, then save and export."""
+
+    entry = "trainprobe.worker.tasks.check.training:train"
+
+    checks: tuple[str, ...] = CHECKS
+    steps: int | None = None
+    ignore: tuple[str, ...] = ()
+    exporter: str = "auto"
+    opset: int | None = None
+    dynamic: tuple[tuple[str, int], ...] = ()  # (input, axis); "" is the first input
+    texts: tuple[str, ...] = ()
+    keep: bool = False
+
+
+@dataclass(frozen=True)
+class Trace(CheckTask[Origin]):
+    """Find where values stop being finite."""
+
+    entry = "trainprobe.worker.tasks.check.origin:trace"
+
+    trace_from: int = 0  # backward passes to let go by
+
+
+@dataclass(frozen=True)
+class LoadSaved(CheckTask[Reloaded]):
+    """Start the program again, and load the trained models into its new ones."""
+
+    entry = "trainprobe.worker.tasks.check.reloading:load"
+
+    saved: tuple[SavedModel, ...] = ()
+    folder: str = ""  # the training run's scratch; sharing it would let a script resume by itself
+    shift_seeds: bool = False
+    longest: int | None = None
+
+
+@dataclass(frozen=True)
+class Resume(CheckTask[StateHistory]):
+    """Note the whole training state before each optimizer step."""
+
+    entry = "trainprobe.worker.tasks.check.resume:follow"
+
+    steps: int | None = None
+    role: Literal["straight", "interrupted", "resumed"] = "straight"
+    checkpoints: tuple[str, ...] = ()  # the paths that the resume arguments name
+    stop_at: int | None = None  # the optimizer step, counted from 0, before which to stop

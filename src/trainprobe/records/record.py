@@ -1,7 +1,13 @@
 """The record of a trial: what happened, as plain data."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Generic, Literal
+
+from typing_extensions import TypeVar
+
+from trainprobe.records.activity import Activity
+
+Findings = TypeVar("Findings", default=Activity)
 
 Ending = Literal[
     "finished",  # the program reached its end, or exited with status 0
@@ -18,7 +24,7 @@ Ending = Literal[
 
 
 @dataclass
-class Record:
+class Record(Generic[Findings]):
     """Everything that one trial showed."""
 
     ending: Ending = "finished"
@@ -30,4 +36,12 @@ class Record:
     protection: str = ""  # which layers guarded the user's files
     redirected: list[str] = field(default_factory=list)  # paths that the program tried to change
     assumptions: list[str] = field(default_factory=list)
-    findings: Any = None  # what the trial's task found
+    findings: Findings | None = None  # what the trial's task found, if it got to say
+    whole_traceback: str = ""  # with our frames, for --verbose
+    status: int | None = None  # that the program exited with
+    is_our_bug: bool = False  # what was raised is trainprobe's fault, not the program's
+
+
+def activity_of(record: Record) -> Activity:
+    """An empty one, if the worker was lost before it could send its own."""
+    return record.findings or Activity()

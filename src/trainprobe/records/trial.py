@@ -1,10 +1,14 @@
 """A trial: one run of a target on one device, with stated changes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Generic, Literal, cast
 
+from typing_extensions import TypeVar
+
+from trainprobe.records.activity import Activity
 from trainprobe.records.gpu import Gpu
+from trainprobe.records.record import Findings, Record
 from trainprobe.records.world import World
 
 
@@ -30,7 +34,27 @@ class TimingOptions:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Task(Generic[Findings]):
+    """What a worker does with a target. A subclass holds its options and names its findings."""
+
+    entry: ClassVar[str]  # "module:function", which the worker calls with the trial and a Channel
+
+
+@dataclass(frozen=True)
+class Observe(Task[Activity]):
+    """Run the target, and record what it does on the device."""
+
+    entry = "trainprobe.worker.tasks.observe:observe"
+
+    timing: TimingOptions | None = None
+
+
+AnyTask = TypeVar("AnyTask", bound=Task[Any], default=Observe, covariant=True)
+NewTask = TypeVar("NewTask", bound=Task[Any])
+
+
+@dataclass(frozen=True)
+class Trial(Generic[AnyTask]):
     """Exactly one of `gpu` (simulate) and `device` (measure) is set."""
 
     target: Target
@@ -52,5 +76,18 @@ class Trial:
     stacks: bool = False  # record the whole stack of each allocation
     timeout: float = 600.0
     environment: Mapping[str, str] = field(default_factory=dict)
-    task: str = "trainprobe.worker.tasks.observe:observe"  # what the worker does with the target
-    options: Any = None  # the task's own picklable settings
+    task: AnyTask = Observe()  # type: ignore[assignment]
+
+    def doing(self, task: NewTask) -> "Trial[NewTask]":
+        """The same target in the same place, for another task."""
+        return replace(cast("Trial[NewTask]", self), task=task)
+
+
+@dataclass(frozen=True)
+class Launch(Task[dict[int, Record]]):
+    """Start real ranks, and gather the record of each."""
+
+    entry = "trainprobe.worker.tasks.torchrun:launch"
+
+    trial: Trial  # that each of them runs
+    node: int  # which machine this is

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 # An Operator whose arguments are kind, bytes (of the whole tensor), ranks, nodes, network (the
 # group's share of it, in bytes per second) and overlaps.
@@ -51,11 +50,3 @@ class World:
             "TORCHELASTIC_MAX_RESTARTS": 0,
         }
         return {name: str(value) for name, value in variables.items()}
-
-
-@dataclass(frozen=True)
-class Launch:
-    """The options of the task that starts real ranks."""
-
-    trial: Any  # the Trial that each of them runs
-    node: int  # which machine this is

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
+from typing import Any
 
 import psutil
 
@@ -23,7 +24,12 @@ _DYING_SECONDS = 15.0
 
 class Watch:
     def __init__(
-        self, trial: Trial, server: Connection, mailbox: Mailbox, progress: Listener, echo: Listener
+        self,
+        trial: Trial[Any],
+        server: Connection,
+        mailbox: Mailbox,
+        progress: Listener,
+        echo: Listener,
     ) -> None:
         self._trial = trial
         self._server = server
@@ -38,7 +44,7 @@ class Watch:
         self._start = time.monotonic()
         self._deadline = self._start + max(trial.timeout, _IMPORT_SECONDS)
 
-    def record(self) -> Record:
+    def record(self) -> Record[Any]:
         """Wait for the trial to end."""
         status = self._wait()
         self._relay_progress()

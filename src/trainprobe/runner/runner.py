@@ -9,10 +9,11 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from typing import Any
 
 from trainprobe.errors import UsageError
-from trainprobe.records.record import Record
-from trainprobe.records.trial import Trial
+from trainprobe.records.record import Findings, Record
+from trainprobe.records.trial import Task, Trial
 from trainprobe.runner.connection import Connection
 from trainprobe.runner.environment import worker_environment
 from trainprobe.runner.follow import Listener, Watch
@@ -67,7 +68,7 @@ class Runner:
         """A scratch that several trials can share, to see each other's files."""
         return self._new_folder("scratch-")
 
-    def run(self, trial: Trial, *, scratch: Path | None = None) -> Record:
+    def run(self, trial: Trial[Task[Findings]], *, scratch: Path | None = None) -> Record[Findings]:
         """Whatever happens to the program becomes the record's ending. Raises UsageError."""
         with self._lock, contextlib.ExitStack() as cleanup:
             if scratch is None:
@@ -81,7 +82,7 @@ class Runner:
             raise UsageError(record.detail)
         return record
 
-    def _run(self, trial: Trial, scratch: Path, mailbox: Path) -> Record:
+    def _run(self, trial: Trial[Any], scratch: Path, mailbox: Path) -> Record[Any]:
         environment = worker_environment(trial.device, os.environ)
         plan = plan_imports(trial.target) if can_fork(trial.device) else Preloads()
         server = self._server(trial, environment, plan)
@@ -104,7 +105,7 @@ class Runner:
             watch.kill()
             raise
 
-    def _server(self, trial: Trial, environment: dict[str, str], plan: Preloads) -> Connection:
+    def _server(self, trial: Trial[Any], environment: dict[str, str], plan: Preloads) -> Connection:
         key = trial.device or f"virtual {trial.disguise}"
         server = self._servers.get(key)
         if server is not None:

@@ -12,7 +12,7 @@ import signal
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
@@ -27,7 +27,7 @@ _PARTIALS = ("partial-0", "partial-1")  # written in turn, so that one is always
 class Request:
     """One trial, and the surroundings to run it in."""
 
-    trial: Trial
+    trial: Trial[Any]
     mailbox: Path
     scratch: Path
     cwd: str
@@ -63,7 +63,7 @@ class Channel:
             line = text.replace("\n", " ") + "\n"
             os.write(self._files["progress"].fileno(), line.encode(errors="replace"))
 
-    def partial(self, record: Record) -> None:
+    def partial(self, record: Record[Any]) -> None:
         """Leave the record so far, to be used if the process never gets to finish."""
         if os.getpid() == self._pid:
             with self._lock:
@@ -71,7 +71,7 @@ class Channel:
                 self._write(_PARTIALS[self._partials % 2], data)
                 self._partials += 1
 
-    def finish(self, record: Record) -> NoReturn:
+    def finish(self, record: Record[Any]) -> NoReturn:
         """Send the record and end the process at once, from any thread."""
         if os.getpid() == self._pid:
             self._lock.acquire()  # for good: the first caller wins
@@ -79,7 +79,7 @@ class Channel:
                 data = pickle.dumps(record)
             except Exception as error:
                 detail = f"This is a bug in trainprobe: its record cannot be sent ({error})."
-                data = pickle.dumps(Record("raised", detail))
+                data = pickle.dumps(Record("raised", detail, is_our_bug=True))
             self._write("record", data)
         flush_streams()
         _exit(0)
@@ -110,12 +110,12 @@ class Mailbox:
         self._offset += sum(len(line) + 1 for line in lines)
         return [line.decode(errors="replace") for line in lines]
 
-    def record(self) -> Record | None:
+    def record(self) -> Record[Any] | None:
         with contextlib.suppress(EOFError, pickle.UnpicklingError):
             return pickle.loads(self._read("record"))
         return None
 
-    def partial(self) -> Record:
+    def partial(self) -> Record[Any]:
         found = [(-1, Record())]
         for name in _PARTIALS:
             with contextlib.suppress(EOFError, pickle.UnpicklingError):

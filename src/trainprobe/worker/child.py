@@ -6,27 +6,26 @@ import os
 import pickle
 import random
 import sys
-import traceback
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from trainprobe.errors import UsageError
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
 from trainprobe.worker.channel import Channel, Request, notify
+from trainprobe.worker.launch.blame import bug_record
 from trainprobe.worker.protect import guard
 
 
-def prepare(trial: Trial) -> None:
+def prepare(trial: Trial[Any]) -> None:
     importlib.import_module("trainprobe.worker.devices.select").prepare(trial)
 
 
-def failure(error: BaseException) -> Record:
+def failure(error: BaseException) -> Record[Any]:
     """The record for an exception that the user's program did not raise."""
     if isinstance(error, UsageError):
         return Record("usage", str(error))
-    detail = f"This is a bug in trainprobe, not in the program: {type(error).__name__}: {error}"
-    return Record("raised", detail, "".join(traceback.format_exception(error)))
+    return bug_record(error)
 
 
 def main(path: str) -> NoReturn:
@@ -40,7 +39,7 @@ def run(request: Request, prepared: bool) -> NoReturn:
         _enter(request)
         if not prepared:
             prepare(request.trial)
-        module, _, name = request.trial.task.partition(":")
+        module, _, name = request.trial.task.entry.partition(":")
         task = getattr(importlib.import_module(module), name)
         sys.path += [entry for entry in request.path if entry not in sys.path]
         _reseed()
@@ -48,7 +47,7 @@ def run(request: Request, prepared: bool) -> NoReturn:
         notify("started", os.getpid())
         record = task(request.trial, channel)
         if not isinstance(record, Record):
-            raise TypeError(f"{request.trial.task} returned no record")
+            raise TypeError(f"{request.trial.task.entry} returned no record")
     except BaseException as error:
         record = failure(error)
     channel.finish(record)

@@ -125,7 +125,7 @@ class _Server:
                 child.prepare(request.trial)
                 self._prepared = True
             preload(request.preload)
-            task = request.trial.task.partition(":")[0]
+            task = request.trial.task.entry.partition(":")[0]
             if task.startswith("trainprobe."):
                 preload([f"import {task}"])
         except Exception as error:

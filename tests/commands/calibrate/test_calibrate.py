@@ -1,6 +1,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from command import trainprobe
@@ -114,7 +115,8 @@ def test_files_are_not_overwritten(tmp_path, name, force, hint):
 
 
 def test_a_failed_measurement_writes_nothing(runner, tmp_path):
-    trial = Trial(Target("job", "calibrate"), find_gpu("t4"), task="no_such_module:task")
+    broken = SimpleNamespace(entry="no_such_module:task")
+    trial = Trial(Target("job", "calibrate"), find_gpu("t4"), task=broken)
     result = measure_into(tmp_path / "gpu.toml", runner, trial, force=False)
     assert (result.exit_status, list(tmp_path.iterdir())) == (3, [])
     assert result.reason

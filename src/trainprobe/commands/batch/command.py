@@ -102,7 +102,7 @@ def _search_ranks(runner: Runner, trial: Trial, limits: Limits, epochs: float | 
         return search(runner, trial, limits, epochs=epochs)
     # Ranks that split a layer share their batch, and only a run shows that.
     probe = assess(runner, replace(trial, target=with_size(trial.target, limits.sizes()[0])))
-    replicas = getattr(probe.record.findings, "replicas", trial.world.size)
+    replicas = probe.activity.replicas if probe.record.findings else trial.world.size
     if limits.effective % replicas:
         raise UsageError(
             f"--effective-batch must be a multiple of {replicas}, to go round the ranks."
@@ -117,7 +117,7 @@ def answer(found: Search, target: Target, limits: Limits) -> Batch:
     result = Batch(**vars(fit), limited_by=found.limited_by, limit=_limit(found, limits))
     result.batch_size, result.assumptions = found.size, list(fit.assumptions)
     if fit.world_size:
-        activity = found.assessments[shown].record.findings
+        activity = found.assessments[shown].activity
         result.global_batch_size = global_batch(found.size, activity)
     for size, each in found.assessments.items():
         note = _objection(found, size) if each.fit.verdict in ("fits", "unknown") else ""
@@ -165,7 +165,7 @@ def _add_use(result: Batch, found: Search, target: Target, limits: Limits) -> No
     """How to use the size, and what it does to the count of updates."""
     size, chosen = found.size, found.chosen
     assert size is not None and chosen is not None
-    filled, activity = with_size(target, size), chosen.record.findings
+    filled, activity = with_size(target, size), chosen.activity
     if limits.effective:
         result.accumulation_steps = steps = limits.effective // (size * activity.replicas)
         result.assumptions += [accumulation.ASSUMPTION] * (steps > 2)

@@ -16,7 +16,7 @@ from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.local import local_accelerator
 from trainprobe.job import Job
 from trainprobe.records.bench import BenchResult
-from trainprobe.records.bench_trials import CASES, BenchFindings, BenchSettings, Status
+from trainprobe.records.bench_trials import CASES, Bench, BenchFindings, Status
 from trainprobe.records.modes import parse_modes
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target, Trial
@@ -27,7 +27,6 @@ from trainprobe.worker.jobs.flags import parse_flags
 
 TOLERANCE = 0.01
 
-_TASK = "trainprobe.worker.tasks.bench.task:bench"
 _MODE_FLAGS = ("--precision", "--channels-last", "--cudnn-benchmark")
 
 
@@ -35,7 +34,7 @@ _MODE_FLAGS = ("--precision", "--channels-last", "--cudnn-benchmark")
 class Question:
     """Everything that was asked, checked."""
 
-    trials: list[Trial]
+    trials: list[Trial[Bench]]
     tolerance: float = TOLERANCE
     baseline: Baseline | None = None
     fail_slower: float | None = None
@@ -75,11 +74,11 @@ def make_order(
     batch_sizes: str | int | Sequence[int] | None = None,
     train: bool | None = None,
     duration: str | float = 1.0,
-) -> BenchSettings:
+) -> Bench:
     seconds = parse_duration(duration)
     if not 0 < seconds < math.inf:
         raise UsageError("--duration must be more than zero, as in --duration 2s.")
-    return BenchSettings(
+    return Bench(
         modes=None if modes is None else parse_modes(modes),
         batch_sizes=None if batch_sizes is None else _parse_sizes(batch_sizes),
         train=train,
@@ -88,8 +87,8 @@ def make_order(
 
 
 def make_trials(
-    subject: Any, inputs: Any, settings: Settings, order: BenchSettings, where: Where
-) -> list[Trial]:
+    subject: Any, inputs: Any, settings: Settings, order: Bench, where: Where
+) -> list[Trial[Bench]]:
     """One for each simulated card, or one for the real device."""
     cases = () if callable(subject) else _cases(subject)
     if (cases or callable(subject)) and settings:
@@ -107,11 +106,11 @@ def make_trials(
         _check_job_flags(target, order)
     if where.gpu is None and where.device is None:
         where = replace(where, device=local_accelerator() or "cpu")
-    return [replace(trial, task=_TASK, options=order) for trial in where.trials(target)]
+    return [trial.doing(order) for trial in where.trials(target)]
 
 
 def make_question(
-    trials: list[Trial],
+    trials: list[Trial[Bench]],
     tolerance: str | float = TOLERANCE,
     baseline: str | os.PathLike[str] | None = None,
     fail_slower: str | float | None = None,
@@ -130,7 +129,7 @@ def answer(runner: Runner, question: Question) -> BenchResult:
     runs = [(trial, _run(runner, trial)) for trial in question.trials]
     first = question.trials[0]
     shared = about(first.target, [record for _, record in runs])
-    shared["target"] = " ".join(first.options.cases) or shared["target"]
+    shared["target"] = " ".join(first.task.cases) or shared["target"]
     result = BenchResult(
         rows=[], tolerance=question.tolerance, fail_slower=question.fail_slower, **shared
     )
@@ -145,12 +144,12 @@ def answer(runner: Runner, question: Question) -> BenchResult:
     return result
 
 
-def _run(runner: Runner, trial: Trial) -> Record:
+def _run(runner: Runner, trial: Trial[Bench]) -> Record[BenchFindings]:
     """If a mode takes the worker down with it, a new worker goes on without that mode."""
-    order: BenchSettings = trial.options
+    order = trial.task
     finished = BenchFindings()
     while True:
-        record = runner.run(replace(trial, options=order))
+        record = runner.run(trial.doing(order))
         found = record.findings = record.findings or BenchFindings()
         found.contests[:0], found.warnings[:0] = finished.contests, finished.warnings
         found.assumptions[:0] = finished.assumptions
@@ -166,8 +165,8 @@ def _run(runner: Runner, trial: Trial) -> Record:
         )
 
 
-def _add(result: BenchResult, trial: Trial, record: Record) -> None:
-    found: BenchFindings = record.findings
+def _add(result: BenchResult, trial: Trial[Bench], record: Record[BenchFindings]) -> None:
+    found = record.findings or BenchFindings()
     device = trial.gpu.name if trial.gpu else trial.device or ""
     for contest in found.contests:
         result.rows += rows_of(contest, device, simulated=trial.gpu is not None)
@@ -203,7 +202,7 @@ def _cases(subject: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(words))
 
 
-def _check_job_flags(target: Target, order: BenchSettings) -> None:
+def _check_job_flags(target: Target, order: Bench) -> None:
     if has_placeholder(target):
         raise UsageError("bench resizes the batch itself. Give a number, and use --batch-sizes.")
     if target.kind != "job":

@@ -13,12 +13,11 @@ from trainprobe.gpu.catalogue.measurements import as_toml
 from trainprobe.gpu.timing.kernels import Setting
 from trainprobe.gpu.timing.probes import probe_operator
 from trainprobe.gpu.timing.work import kernels_of
-from trainprobe.records.calibration import CalibrateResult, DeviceFindings, Rate
+from trainprobe.records.calibration import Calibrate, CalibrateResult, DeviceFindings, Rate
 from trainprobe.records.gpu import Gpu, OperatorTime
 from trainprobe.records.trial import Target, Trial
 from trainprobe.runner.runner import Runner
 
-_TASK = "trainprobe.worker.tasks.calibrate.task:calibrate"
 _TARGET = Target("job", "calibrate")
 _MIB = 1 << 20
 
@@ -47,17 +46,19 @@ def destination(output: str | os.PathLike[str], force: bool) -> Path:
     return path
 
 
-def calibration_trial(device: str | None, quick: bool) -> Trial:
+def calibration_trial(device: str | None, quick: bool) -> Trial[Calibrate]:
     where = Where(device=device or local_accelerator() or "cpu", timeout="30m")
     return Trial(
-        _TARGET, device=where.trials(_TARGET)[0].device, timeout=1800, task=_TASK, options=quick
+        _TARGET, device=where.trials(_TARGET)[0].device, timeout=1800, task=Calibrate(quick)
     )
 
 
-def measure_into(path: Path, runner: Runner, trial: Trial, force: bool) -> CalibrateResult:
+def measure_into(
+    path: Path, runner: Runner, trial: Trial[Calibrate], force: bool
+) -> CalibrateResult:
     record = runner.run(trial)
     result = CalibrateResult(environment=about(_TARGET, [record])["environment"])
-    found: DeviceFindings | None = record.findings
+    found = record.findings
     if found is None:
         result.reason = record.detail
         return result

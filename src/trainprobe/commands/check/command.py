@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from trainprobe.commands.check import devices
 from trainprobe.commands.check.keep import Keep
@@ -13,7 +14,7 @@ from trainprobe.commands.check.resume import check_resume
 from trainprobe.commands.options.setup import Settings, TargetLike, Where, make_target
 from trainprobe.commands.verdict.assess import about
 from trainprobe.errors import UsageError
-from trainprobe.records.check_trials import KEPT, CheckSettings, Origin, Reloaded, Trained
+from trainprobe.records.check_trials import KEPT, LoadSaved, Reloaded, Trace, Train, Trained
 from trainprobe.records.checks import CHECKS, Check, CheckResult, combined
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target, Trial
@@ -23,9 +24,6 @@ from trainprobe.worker.jobs.flags import parse_flags
 
 Names = str | Sequence[str]
 
-_TRAIN = "trainprobe.worker.tasks.check.training:train"
-_TRACE = "trainprobe.worker.tasks.check.origin:trace"
-_RELOAD = "trainprobe.worker.tasks.check.reloading:load"
 _EXPORTERS = ("auto", "dynamo", "torchscript")
 _OLDEST_OPSET = 7
 
@@ -75,7 +73,7 @@ class CheckOptions:
 
 @dataclass(frozen=True)
 class Question:
-    trial: Trial  # with CheckSettings as its options
+    trial: Trial[Train]
     movable: bool  # the user named no device, so another may be tried
     required: list[str]
     resume_args: list[str] | None
@@ -94,7 +92,7 @@ def prepare(target: Target, where: Where, asked: CheckOptions, keep: Keep) -> Qu
         raise UsageError(f"--exporter is auto, dynamo or torchscript, not {asked.exporter!r}.")
     if asked.opset is not None and asked.opset < _OLDEST_OPSET:
         raise UsageError(f"--opset must be {_OLDEST_OPSET} or more, as in --opset 18.")
-    settings = CheckSettings(
+    settings = Train(
         checks=chosen,
         steps=asked.steps or _job_steps(target),
         ignore=tuple(_split(asked.ignore)),
@@ -104,17 +102,17 @@ def prepare(target: Target, where: Where, asked: CheckOptions, keep: Keep) -> Qu
         texts=(asked.text,) if isinstance(asked.text, str) else tuple(asked.text),
         keep=keep.folder is not None,
     )
-    trial = replace(devices.choose(target, where), task=_TRAIN, options=settings)
+    trial = devices.choose(target, where).doing(settings)
     movable = where.gpu is None and where.device is None
     return Question(trial, movable, only, _resume_words(target, asked.resume_args), keep)
 
 
 def answer(runner: Runner, question: Question) -> CheckResult:
     trial, scratch, record = _train(runner, question)
-    found: Trained = record.findings or Trained()
-    result, settings = found.result, trial.options
+    found = record.findings or Trained()
+    result, settings = found.result, trial.task
     answers = {check.name: check for check in result.checks}
-    records = [record]
+    records: list[Record[Any]] = [record]
     if found.trace_from is not None:
         _add_origin(runner, trial, found.trace_from, answers["finite"])
     if not found.concluded:
@@ -144,7 +142,7 @@ def answer(runner: Runner, question: Question) -> CheckResult:
     return replace(result, **about(trial.target, records))
 
 
-def _train(runner: Runner, question: Question) -> tuple[Trial, Path, Record]:
+def _train(runner: Runner, question: Question) -> tuple[Trial[Train], Path, Record[Trained]]:
     """Move on to another device for as long as the program objects to the one it is on."""
     trial, tried = question.trial, []
     while True:
@@ -159,9 +157,8 @@ def _train(runner: Runner, question: Question) -> tuple[Trial, Path, Record]:
         trial = other
 
 
-def _add_origin(runner: Runner, trial: Trial, trace_from: int, finite: Check) -> None:
-    settings = replace(trial.options, trace_from=trace_from)
-    origin: Origin | None = runner.run(replace(trial, task=_TRACE, options=settings)).findings
+def _add_origin(runner: Runner, trial: Trial[Train], trace_from: int, finite: Check) -> None:
+    origin = runner.run(trial.doing(Trace(trial.task.seed, trace_from))).findings
     if origin is not None and (finite.status == "fail" or not origin.is_overflow):
         if finite.status == "pass":
             finite.detail = "The GradScaler skipped the last steps, and not for their scale."
@@ -170,17 +167,16 @@ def _add_origin(runner: Runner, trial: Trial, trace_from: int, finite: Check) ->
         finite.detail += " That is normal at first: give the program more steps."
 
 
-def _reload(runner: Runner, trial: Trial, scratch: Path, found: Trained, finite: Check) -> Check:
+def _reload(
+    runner: Runner, trial: Trial[Train], scratch: Path, found: Trained, finite: Check
+) -> Check:
     if not found.saved:
         return combined("reload", found.unsaved)
-    settings = replace(trial.options, saved=tuple(found.saved), longest=found.longest)
+    load = LoadSaved(trial.task.seed, tuple(found.saved), str(scratch), longest=found.longest)
     # Other seeds show what the checkpoint lacks, unless they give the model another shape.
-    for seeds in ({"seed": settings.seed + 1, "shift_seeds": True}, {}):
-        again = replace(
-            trial, task=_RELOAD, options=replace(settings, **seeds, folder=str(scratch))
-        )
-        record = runner.run(again)
-        reloaded: Reloaded = record.findings or Reloaded()
+    for task in (replace(load, seed=load.seed + 1, shift_seeds=True), load):
+        record = runner.run(trial.doing(task))
+        reloaded = record.findings or Reloaded()
         if all(saved.stem in reloaded.differences for saved in found.saved):
             break
     parts = list(found.unsaved)
@@ -197,7 +193,7 @@ def _reload(runner: Runner, trial: Trial, scratch: Path, found: Trained, finite:
     return combined("reload", parts)
 
 
-def _why_untrained(record: Record) -> str:
+def _why_untrained(record: Record[Trained]) -> str:
     if record.ending in ("finished", "stopped"):
         return (
             "The program ended without a training step. Give it the arguments that make it train."
@@ -205,7 +201,7 @@ def _why_untrained(record: Record) -> str:
     return record.detail
 
 
-def _why_unfinished(record: Record) -> str:
+def _why_unfinished(record: Record[Trained]) -> str:
     if record.ending in ("finished", "stopped"):
         return "No nn.Module that learns was seen being called, so there is no model to check."
     return f"It did not finish. {record.detail}"

@@ -5,11 +5,13 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from trainprobe.commands.options.setup import Where
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpus
 from trainprobe.gpu.catalogue.local import local_accelerator
+from trainprobe.records.check_trials import Trained
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target, Trial
 from trainprobe.worker.launch import sources
@@ -36,11 +38,11 @@ def choose(target: Target, where: Where) -> Trial:
     return _virtual(trial, "cuda" if "cuda" in named else "mps") if named else trial
 
 
-def instead(trial: Trial, record: Record) -> Trial | None:
+def instead(trial: Trial[Any], record: Record[Trained]) -> Trial[Any] | None:
     """The trial to try next, if the program failed for want of another device."""
     if record.ending not in ("raised", "exited", "unsupported"):
         return None
-    if getattr(record.findings, "concluded", False):
+    if record.findings and record.findings.concluded:
         return None
     text = record.detail + "".join(record.traceback.splitlines()[-3:])
     current = trial.disguise if trial.gpu else (trial.device or "").partition(":")[0]
@@ -53,13 +55,13 @@ def instead(trial: Trial, record: Record) -> Trial | None:
     return None
 
 
-def title(trial: Trial, found: str) -> str:
+def title(trial: Trial[Any], found: str) -> str:
     if trial.gpu is None:
         return found or trial.device or ""
     return "virtual mps device" if trial.disguise == "mps" else f"virtual {trial.gpu.title}"
 
 
-def assumptions(trial: Trial) -> list[str]:
+def assumptions(trial: Trial[Any]) -> list[str]:
     if trial.gpu is None:
         return []
     limit = "" if trial.capped else " It has no memory limit."
@@ -87,7 +89,7 @@ def named_devices(target: Target) -> set[str]:
     return found
 
 
-def _virtual(trial: Trial, disguise: str) -> Trial:
+def _virtual(trial: Trial[Any], disguise: str) -> Trial:
     card = find_gpus(_CARD)[0]
     return replace(trial, gpu=card, device=None, capped=False, disguise=disguise)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.commands.check.resume_comparison import Interruption
-from trainprobe.records.check_trials import StateHistory
+from trainprobe.records.check_trials import Resume, StateHistory, Train
 from trainprobe.records.checks import Check, CheckResult
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
@@ -14,7 +14,6 @@ from trainprobe.records.wording import count, listed
 from trainprobe.runner.runner import Runner
 from trainprobe.worker.protect import guard
 
-_TASK = "trainprobe.worker.tasks.check.resume:follow"
 _NOT_CHECKPOINTS = re.compile(r".*\.(ya?ml|json|toml|txt|py|cfg|ini|csv)|[-+\d.e]+", re.IGNORECASE)
 _HOW = (
     "To test the script's own resume code, pass its arguments, as in --resume-args \"--resume "
@@ -24,10 +23,10 @@ _HOW = (
 
 def check_resume(
     runner: Runner,
-    trial: Trial,
+    trial: Trial[Train],
     words: list[str] | None,
     result: CheckResult,
-    records: list[Record],
+    records: list[Record[Any]],
 ) -> Check:
     """Adds its evidence to `result`, and the straight run to `records`."""
     if words is None and trial.target.kind != "job":
@@ -53,28 +52,31 @@ def check_resume(
 
 
 class _Runs:
-    def __init__(self, runner: Runner, trial: Trial, words: list[str], result: CheckResult) -> None:
+    def __init__(
+        self, runner: Runner, trial: Trial[Train], words: list[str], result: CheckResult
+    ) -> None:
         self.checkpoints = _paths(words)
         self._runner = runner
-        self._trial = replace(trial, task=_TASK)
+        self._trial = trial.doing(Resume(trial.task.seed, trial.task.steps))
         self._words = words
         self._result = result
         self._repeat: StateHistory | None = None
 
-    def run(self, scratch: Path | None = None, **changes: Any) -> Record:
+    def run(self, scratch: Path | None = None, **changes: Any) -> Record[StateHistory]:
         trial, target = self._trial, self._trial.target
-        settings = replace(trial.options, checkpoints=self.checkpoints, **changes)
+        settings = replace(trial.task, checkpoints=self.checkpoints, **changes)
         if settings.role == "resumed" and target.kind != "job":
             # A real new process would not draw the same numbers, unless the program sees to it.
             settings = replace(settings, seed=settings.seed + 1)
             target = replace(target, args=(*target.args, *self._words))
-        return self._runner.run(replace(trial, target=target, options=settings), scratch=scratch)
+        return self._runner.run(replace(trial, target=target, task=settings), scratch=scratch)
 
     def interrupt(self, at: int, straight: StateHistory, ended: bool) -> Check:
         scratch, last = self._runner.new_scratch(), max(straight.snapshots)
         try:
             stopped = self.run(scratch, role="interrupted", stop_at=at)
-            if at not in getattr(stopped.findings, "saves", ()) or stopped.ending != "stopped":
+            before = stopped.findings or StateHistory()
+            if at not in before.saves or stopped.ending != "stopped":
                 detail = f"A second run did not save after step {at}, as the first had."
                 return Check("resume", "skip", f"{detail} Save at fixed steps or epochs.")
             resumed = self.run(scratch, role="resumed", stop_at=last - at + ended)
@@ -83,10 +85,10 @@ class _Runs:
         if resumed.ending not in ("finished", "stopped"):
             # argparse ends with status 2: the arguments are at fault, not the resume code.
             is_fault = resumed.ending == "raised" or (
-                resumed.ending == "exited" and "status 2" not in resumed.detail
+                resumed.ending == "exited" and resumed.status != 2
             )
             return self.crashed(f"Resuming after step {at} failed.", resumed, is_fault)
-        timelines = straight, stopped.findings, resumed.findings
+        timelines = straight, before, resumed.findings or StateHistory()
         test = Interruption(at, *timelines, ended, resumed.ending == "finished", self._repeat)
         if self._repeat is None and test.needs_repeat():
             test.repeat = self._repeat = self.run(stop_at=last).findings
@@ -94,11 +96,9 @@ class _Runs:
         self._result.resumes.append(evidence)
         return check
 
-    def crashed(self, what: str, record: Record, is_fault: bool) -> Check:
+    def crashed(self, what: str, record: Record[StateHistory], is_fault: bool) -> Check:
         self._result.traceback, self._result.output = record.traceback, record.output
-        is_fault = (
-            is_fault and "bug in trainprobe" not in record.detail and record.ending != "timeout"
-        )
+        is_fault = is_fault and not record.is_our_bug and record.ending != "timeout"
         return Check("resume", "fail" if is_fault else "skip", f"{what} {record.detail}")
 
 

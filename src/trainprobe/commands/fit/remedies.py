@@ -49,7 +49,7 @@ class Case:
 
     @property
     def activity(self) -> Activity:
-        return self.base.record.findings or Activity()
+        return self.base.activity
 
     def test(self, trial: Trial, change: str = "") -> Tested | None:
         """None if the changed program fails, or is no better off."""
@@ -84,7 +84,7 @@ def leaner_optimizer(case: Case) -> Tested | None:
         return None
     for implementation, argument in (("fused", "fused=True"), ("for-loop", "foreach=False")):
         tested = case.test(case.changed(f"optimizer {implementation}"))
-        if tested and (name := tested.assessment.record.findings.changed.get("optimizer")):
+        if tested and (name := tested.assessment.activity.changed.get("optimizer")):
             tested.change = f"Build {name} with {argument}."
             if case.trial.target.kind == "job":
                 flag = f"--optimizer-impl {implementation}"
@@ -113,7 +113,7 @@ def checkpointing(case: Case) -> Tested | None:
     if not case.activity.backwards:
         return None
     tested = case.test(case.changed("checkpointing"))
-    if not tested or not (how := tested.assessment.record.findings.changed.get("checkpointing")):
+    if not tested or not (how := tested.assessment.activity.changed.get("checkpointing")):
         return None
     tested.change = "Pass --checkpointing." if case.trial.target.kind == "job" else how
     return tested
@@ -176,7 +176,7 @@ def sharding(case: Case) -> Tested | None:
         if after.fit.verdict == "unknown":
             break
         if after.fit.verdict == "fits":
-            if "sharding" in trial.changes and "sharding" not in after.record.findings.changed:
+            if "sharding" in trial.changes and "sharding" not in after.activity.changed:
                 break
             nodes = f" --nodes {larger.nodes}" * (larger.nodes > 1)
             return Tested(f"{how}: {count} x {fit.gpu} (--nproc {nproc}{nodes}).", after)

@@ -12,8 +12,9 @@ from trainprobe.commands.speed.timed import add_timing, with_loader_timing
 from trainprobe.commands.verdict.assess import Assessment, assess
 from trainprobe.commands.verdict.judge import judge
 from trainprobe.records.activity import Activity
+from trainprobe.records.record import activity_of
 from trainprobe.records.results import Fit
-from trainprobe.records.trial import TimingOptions, Trial
+from trainprobe.records.trial import Observe, TimingOptions, Trial
 from trainprobe.runner.runner import Runner
 from trainprobe.runner.startup import import_seconds
 
@@ -59,7 +60,7 @@ class Candidate:
 
     def _judge(self, work: Work, batches: int) -> Fit:
         fit, record = self.assessment.fit, self.assessment.record
-        activity = _resized(record.findings, batches, work.epochs)
+        activity = _resized(activity_of(record), batches, work.epochs)
         new = judge(self.assessment.trial, replace(record, findings=activity), None, work.epochs)
         if fit.verdict == "oom" and new.verdict == "tight":  # the run may have had no limit
             return fit
@@ -109,7 +110,7 @@ def _assess(runner: Runner, trial: Trial, timing: TimingOptions) -> Assessment:
 def _explain(runner: Runner, smallest: Candidate) -> None:
     """Learn how much memory it would take."""
     if not smallest.assessment.fit.peak_device_bytes:
-        trial = replace(smallest.assessment.trial, explain_oom=True, options=None)
+        trial = replace(smallest.assessment.trial, explain_oom=True, task=Observe())
         smallest.assessment = assess(runner, trial, 1)
 
 

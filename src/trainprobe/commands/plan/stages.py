@@ -5,24 +5,23 @@ from trainprobe.commands.plan.stage_times import failures, plan_stage
 from trainprobe.errors import UsageError
 from trainprobe.records.plan import Stage
 from trainprobe.records.record import Record
-from trainprobe.records.stage import StageRun
+from trainprobe.records.stage import StageRun, TimeStage
 from trainprobe.records.trial import Target, Trial
 from trainprobe.runner.runner import Runner
 
 
 def time_stage(
     runner: Runner, wish: StageOption, like: Trial, seconds: float
-) -> tuple[Stage, Record]:
+) -> tuple[Stage, Record[StageRun]]:
     """Call it for about `seconds`, on the real device or else on the CPU. Raises UsageError."""
     trial = Trial(
         Target("job", wish.name),
         device=like.device or "cpu",
         timeout=like.timeout,
-        task="trainprobe.worker.tasks.stage:time_stage",
-        options=min(seconds, like.timeout / 10),
+        task=TimeStage(min(seconds, like.timeout / 10)),
     )
     record = runner.run(trial)
-    run: StageRun | None = record.findings
+    run = record.findings
     if run is None:
         raise UsageError(
             f"--stage {wish.name} could not be timed. {record.detail} "

@@ -163,7 +163,7 @@ class _Searcher:
         ):
             return Probe(size, outcome)
         if fit.basis == "measured":
-            load = _steady_peak(assessment.record.findings) / self._budget(capacity)
+            load = _steady_peak(assessment.activity) / self._budget(capacity)
         else:
             high = (fit.peak_device_range_bytes or (peak, peak))[1]
             load = max(high, peak / self._limits.fraction) / capacity
@@ -189,12 +189,12 @@ class _Searcher:
 
     def _within_reach(self) -> tuple[list[Probe], reach.Ceiling | None]:
         tried = self._found.assessments
-        runs = {p.size: tried[p.size].record.findings for p in self._probes if p.outcome == "good"}
+        runs = {p.size: tried[p.size].activity for p in self._probes if p.outcome == "good"}
         ceiling = reach.ceiling(runs, self._sizes[-1], bool(self._limits.effective))
         return [p for p in self._probes if not ceiling or p.size <= ceiling.size], ceiling
 
     def _objection(self, size: int, assessment: Assessment) -> tuple[Outcome, str]:
-        fit, activity = assessment.fit, assessment.record.findings
+        fit, activity = assessment.fit, assessment.activity
         if fit.verdict != "fits":
             return "error" if fit.verdict == "unknown" else "over", ""
         if reach.never_trained(activity):
@@ -235,7 +235,7 @@ class _Searcher:
 
 
 def _fell_back(size: int, assessment: Assessment) -> bool:
-    activity = assessment.record.findings
+    activity = assessment.activity
     return assessment.fit.verdict != "oom" and reach.fell_back(activity, size)
 
 

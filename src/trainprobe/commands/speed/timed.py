@@ -10,7 +10,7 @@ from trainprobe.commands.speed.stopwatch import add_measured_step
 from trainprobe.commands.verdict.assess import Assessment, assess
 from trainprobe.errors import UsageError
 from trainprobe.records.activity import Activity
-from trainprobe.records.trial import TimingOptions, Trial
+from trainprobe.records.trial import Observe, TimingOptions, Trial
 from trainprobe.runner.runner import Runner
 
 GLANCE = TimingOptions(loader_seconds=0.4, step_seconds=0.4, steps_only=True)
@@ -27,7 +27,7 @@ def assess_timed(
     check_cpus(cpus)
     assessment = assess(runner, with_loader_timing(trial, GLANCE), epochs)
     add_timing(runner, assessment, cpus)
-    assessment.trial = replace(assessment.trial, options=trial.options)  # for trials made from it
+    assessment.trial = replace(assessment.trial, task=trial.task)  # for trials made from it
     return assessment
 
 
@@ -39,7 +39,7 @@ def check_cpus(cpus: int | None) -> None:
 def with_loader_timing(trial: Trial, timing: TimingOptions) -> Trial:
     """Not where batches that are read ahead would count as the device's memory."""
     seconds = 0 if trial.device in ("cpu", "mps") else timing.loader_seconds
-    return replace(trial, options=TimingOptions(seconds, most_epochs=timing.most_epochs))
+    return trial.doing(Observe(TimingOptions(seconds, most_epochs=timing.most_epochs)))
 
 
 def add_timing(
@@ -47,20 +47,19 @@ def add_timing(
 ) -> Activity | None:
     """Complete the assessment's fit, with one more trial if need be. Returns the run timed."""
     trial, fit = assessment.trial, assessment.fit
-    activity: Activity | None = assessment.record.findings
+    activity = assessment.record.findings
     ran = assessment.record.ending in ("finished", "stopped")
     if activity is None or not ran or not fit.peak_device_bytes:
         return None
     if _needs_another_run(trial, activity, timing):
         record = runner.run(_timed_trial(trial, activity, timing, fit.verdict == "oom"))
-        if record.ending in ("finished", "stopped") and record.findings.steps:
+        if record.ending in ("finished", "stopped") and record.findings and record.findings.steps:
             activity = record.findings
         elif trial.device:
             fit.warnings.append(
                 f"The run that times the steps failed, so they were timed while memory was "
                 f"counted, and may be too slow. {record.detail}"
             )
-    assert activity is not None
     if trial.device and not trial.world:  # real ranks were timed when they were assessed
         add_measured_step(fit, activity, trial.target.kind == "job")
     add_input(fit, activity, cpus)
@@ -71,7 +70,7 @@ def _needs_another_run(trial: Trial, activity: Activity, timing: TimingOptions) 
     if trial.device and trial.world:  # real ranks are started together, and only once
         return False
     loader = main_loader(activity)
-    untimed = not (isinstance(trial.options, TimingOptions) and trial.options.loader_seconds)
+    untimed = not (trial.task.timing and trial.task.timing.loader_seconds)
     if untimed and loader and loader.workers and not feed_of(activity, loader):
         return True
     if trial.device is None or len(activity.steps) < 2:
@@ -90,4 +89,4 @@ def _timed_trial(trial: Trial, seen: Activity, timing: TimingOptions, too_large:
         step = statistics.median(b.clock - a.clock for a, b in pairwise(seen.steps))
         steps = min(max(math.ceil(timing.step_seconds / step), _JOB_STEPS[0]), _JOB_STEPS[1])
         target = replace(target, args=(*target.args, "--steps", str(steps)))
-    return replace(trial, target=target, options=timing)
+    return replace(trial, target=target, task=Observe(timing))

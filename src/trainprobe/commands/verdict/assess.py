@@ -11,7 +11,8 @@ from trainprobe.commands.verdict import ranks
 from trainprobe.commands.verdict.coverage import untaken_branches
 from trainprobe.commands.verdict.judge import is_oom, judge
 from trainprobe.commands.verdict.peak import find_peak
-from trainprobe.records.record import Record
+from trainprobe.records.activity import Activity
+from trainprobe.records.record import Record, activity_of
 from trainprobe.records.results import Fit
 from trainprobe.records.trial import Target, Trial
 from trainprobe.records.wording import listed
@@ -33,6 +34,10 @@ class Assessment:
     trial: Trial
     fit: Fit
     record: Record  # the one that the figures come from
+
+    @property
+    def activity(self) -> Activity:
+        return activity_of(self.record)
 
 
 def assess(runner: Runner, trial: Trial, epochs: float | None = None) -> Assessment:
@@ -64,7 +69,7 @@ def _measure_ranks(runner: Runner, trial: Trial, epochs: float | None) -> dict[i
         if _may_be_our_fault(trial, record):
             each[rank].fit.warnings.append("Its loops had been shortened before it failed.")
         if each[rank].fit.verdict in ("fits", "tight"):
-            add_measured_step(each[rank].fit, record.findings, trial.target.kind == "job")
+            add_measured_step(each[rank].fit, activity_of(record), trial.target.kind == "job")
     return each
 
 
@@ -87,7 +92,7 @@ def _assess_one(runner: Runner, trial: Trial, epochs: float | None) -> Assessmen
     return Assessment(trial, fit, uncapped if uncapped and fit.needed_bytes else record)
 
 
-def about(target: Target, records: Sequence[Record]) -> dict[str, Any]:
+def about(target: Target, records: Sequence[Record[Any]]) -> dict[str, Any]:
     """The fields that every result has."""
     environment = {
         "trainprobe": __version__,
@@ -108,7 +113,7 @@ def _try_branches(runner: Runner, trial: Trial, record: Record) -> tuple[Trial, 
     """Run again, taking the branches that waited for a counter. Keep the run that needs more."""
     if record.ending not in _WHOLE or is_oom(trial, record):
         return trial, record
-    if not (places := untaken_branches(record, record.findings)):
+    if not (places := untaken_branches(record, activity_of(record))):
         return trial, record
     forced = replace(trial, forced=tuple(places))
     other = runner.run(forced)
@@ -116,20 +121,20 @@ def _try_branches(runner: Runner, trial: Trial, record: Record) -> tuple[Trial, 
         return forced, other
     if other.ending not in _WHOLE:  # it could not run out of turn, and stays a warning
         return trial, record
-    if find_peak(other.findings).device > 1.01 * find_peak(record.findings).device:
+    if find_peak(activity_of(other)).device > 1.01 * find_peak(activity_of(record)).device:
         return forced, other
-    record.findings.branches |= {p: True for p in places if other.findings.branches.get(p)}
+    activity_of(record).branches |= {p: True for p in places if activity_of(other).branches.get(p)}
     return trial, record
 
 
 def _may_be_our_fault(trial: Trial, record: Record) -> bool:
     failed = record.ending in ("raised", "exited") and not is_oom(trial, record)
-    return failed and record.findings is not None and record.findings.shortened
+    return failed and not record.is_our_bug and activity_of(record).shortened
 
 
 def _run_unshortened(runner: Runner, trial: Trial, failed: Record) -> tuple[Trial, Record, str]:
     """Try again with whole evaluations, and then with nothing skipped while that is quick."""
-    loops = failed.findings.loops
+    loops = activity_of(failed).loops
     if any(loop.kind == "loader" and loop.cut and not loop.trains for loop in loops):
         patient = replace(trial, patient=True)
         if not _may_be_our_fault(patient, record := runner.run(patient)):

@@ -8,7 +8,7 @@ from trainprobe.commands.verdict import peak as peaks
 from trainprobe.commands.verdict.peak import Peak
 from trainprobe.commands.verdict.timeline import timeline
 from trainprobe.records.activity import Activity
-from trainprobe.records.record import Record
+from trainprobe.records.record import Record, activity_of
 from trainprobe.records.results import Fit, Growth
 from trainprobe.records.trial import Trial
 from trainprobe.units import format_size
@@ -58,7 +58,7 @@ def judge(
         fit.verdict = "fits"
         _measure(fit, record, activity, _after_recovery(activity), epochs)
     if trial.gpu and fit.peak_device_bytes:
-        add_predicted_step(fit, (uncapped or record).findings, trial.gpu)
+        add_predicted_step(fit, activity_of(uncapped or record), trial.gpu)
     return fit
 
 
@@ -74,7 +74,8 @@ def _obstacle(record: Record) -> str:
     """Why a run that did not run out of memory still gives no verdict."""
     activity: Activity | None = record.findings
     if record.ending not in ("finished", "stopped") or activity is None:
-        guessed = record.ending in ("raised", "exited") and activity and activity.guesses
+        failed = record.ending in ("raised", "exited") and not record.is_our_bug
+        guessed = failed and activity and activity.guesses
         hint = " It had read values that were only guessed; try --values real." if guessed else ""
         return record.detail + hint
     if not any(span.end.peak_allocated for span in activity.spans):
@@ -105,8 +106,8 @@ def _judge_failure(fit: Fit, record: Record, uncapped: Record | None, epochs: fl
     activity: Activity | None = record.findings
     fit.reason = record.detail
     if uncapped is not None and not _obstacle(uncapped):
-        _note_activity(fit, uncapped.findings)
-        _measure(fit, uncapped, uncapped.findings, 0, epochs)
+        _note_activity(fit, activity_of(uncapped))
+        _measure(fit, uncapped, activity_of(uncapped), 0, epochs)
         fit.covers = f"The figures are from a second run without the limit. {fit.covers}"
         fit.needed_bytes = fit.peak_device_bytes
     elif activity is not None and fit.basis == "measured":

@@ -3,13 +3,14 @@
 import os
 import re
 from dataclasses import replace
+from typing import cast
 
 from trainprobe.commands.options.worlds import node_rank
 from trainprobe.records.activity import Activity
 from trainprobe.records.record import Record
 from trainprobe.records.results import Fit, RankFit
-from trainprobe.records.trial import Trial
-from trainprobe.records.world import DEFAULT_NETWORK, Launch, World
+from trainprobe.records.trial import Launch, Trial
+from trainprobe.records.world import DEFAULT_NETWORK, World
 from trainprobe.runner.environment import visible_gpus
 from trainprobe.runner.runner import Runner
 
@@ -23,7 +24,7 @@ _WANTS_TORCHRUN = re.compile(
 def as_rank(trial: Trial, rank: int, first: Record | None) -> Trial:
     """The trial of one simulated rank. `first` is rank 0's record, once there is one."""
     assert trial.world is not None
-    broadcasts = getattr(first and first.findings, "broadcasts", {})
+    broadcasts = first.findings.broadcasts if first and first.findings else {}
     return replace(trial, world=replace(trial.world, rank=rank, broadcasts=broadcasts))
 
 
@@ -31,9 +32,7 @@ def run_real_ranks(runner: Runner, trial: Trial) -> dict[int, Record]:
     """The record of each rank on this machine. The rank that ended the others comes first."""
     assert trial.world is not None and trial.device is not None
     launcher = replace(
-        trial,
-        task="trainprobe.worker.tasks.torchrun:launch",
-        options=Launch(trial, (node_rank() or 0) if trial.world.nodes > 1 else 0),
+        trial.doing(Launch(trial, (node_rank() or 0) if trial.world.nodes > 1 else 0)),
         timeout=trial.timeout + _WINDING_UP_SECONDS,
         environment={
             **trial.environment,
@@ -41,7 +40,7 @@ def run_real_ranks(runner: Runner, trial: Trial) -> dict[int, Record]:
         },
     )
     whole = runner.run(launcher)
-    records: dict[int, Record] = whole.findings or {0: replace(whole)}
+    records = whole.findings or {0: replace(cast(Record, whole))}
     for record in records.values():
         record.output, record.seconds = whole.output, whole.seconds
         record.protection, record.redirected = whole.protection, whole.redirected

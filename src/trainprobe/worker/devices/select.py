@@ -1,6 +1,7 @@
 """Choosing the device of a trial."""
 
 import importlib
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ from trainprobe.worker.devices.base import Device
 from trainprobe.worker.devices.host import Cpu, Mps
 
 
-def prepare(trial: Trial) -> None:
+def prepare(trial: Trial[Any]) -> None:
     """Get this process ready for trials on the trial's kind of device. Runs no operator."""
     # Every optimizer imports the compiler, whose tables must be built before torch is patched.
     importlib.import_module("torch._dynamo")
@@ -24,7 +25,7 @@ def prepare(trial: Trial) -> None:
         install(trial.gpu, trial.memory_bytes, trial.capped, trial.values == "real")
 
 
-def open_device(trial: Trial, track: bool = True) -> Device:
+def open_device(trial: Trial[Any], track: bool = True) -> Device:
     """The trial's device, with nothing on it. `track` False spares timed runs the counting."""
     if trial.device is None:
         from trainprobe.worker.devices.simulated import Simulated

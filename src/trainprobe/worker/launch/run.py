@@ -11,6 +11,7 @@ import inspect
 import linecache
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -18,8 +19,10 @@ from types import ModuleType
 from typing import Any, Literal
 
 from trainprobe.errors import UsageError
+from trainprobe.records.record import Record
 from trainprobe.records.trial import Target
 from trainprobe.worker.launch import magics
+from trainprobe.worker.launch.blame import bug_record, our_bug
 from trainprobe.worker.launch.frames import format_traceback, is_own_file
 from trainprobe.worker.launch.imports import (
     ProjectFinder,
@@ -42,6 +45,18 @@ class Outcome:
     traceback: str = ""
     error: BaseException | None = None  # the SystemExit, when it exited
     assumptions: list[str] = field(default_factory=list)
+
+    def record(self) -> Record[Any]:
+        if self.error is None:
+            return Record()
+        if bug := our_bug(self.error):
+            return bug_record(bug)
+        record: Record[Any] = Record(self.ending, self.detail, self.traceback)
+        if self.ending == "exited":
+            record.status = _status(self.error)
+        else:
+            record.whole_traceback = "".join(traceback.format_exception(self.error))
+        return record
 
 
 def run_target(

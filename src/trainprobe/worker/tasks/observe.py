@@ -12,6 +12,7 @@ from trainprobe.worker.changes import hooked, weights
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.devices.select import open_device
 from trainprobe.worker.hooks import watching
+from trainprobe.worker.launch.blame import causes
 from trainprobe.worker.launch.ranks import spawn_in_place
 from trainprobe.worker.launch.run import Outcome, launch_assumptions, run_target
 from trainprobe.worker.observe import current
@@ -32,7 +33,7 @@ def observe(trial: Trial, channel: Channel) -> Record:
 
 def start_watching(trial: Trial, channel: Channel) -> Watcher:
     capacity = trial.memory_bytes or (trial.gpu.memory_bytes if trial.gpu else None)
-    timing = trial.options if isinstance(trial.options, TimingOptions) else TimingOptions(0)
+    timing = trial.task.timing or TimingOptions(0)
     device = open_device(trial, track=not timing.step_seconds)
     watcher = Watcher(device, trial.shorten, capacity, channel.progress)
     watcher.pacer.timing, watcher.activity.cores = timing, feed.cores()
@@ -82,25 +83,19 @@ def conclude(trial: Trial, watcher: Watcher, record: Record, error: BaseExceptio
             activity.versions[name] = str(version)
     record.assumptions = [*launch_assumptions(trial.target), *watcher.device.describe(activity)]
     record.assumptions += [] if trial.weights else [weights.ASSUMPTION]
-    if record.ending != "oom" and (objection := watcher.device.objection(error)):
+    if (
+        record.ending != "oom"
+        and not record.is_our_bug
+        and (objection := watcher.device.objection(error))
+    ):
         record.ending, record.detail = "unsupported", objection
     return record
 
 
 def _ending(outcome: Outcome, watcher: Watcher) -> Record:
-    record = Record(outcome.ending, outcome.detail, outcome.traceback)
-    if (error := _cause(outcome.error, watcher)) is not None:
+    record = outcome.record()
+    # The OOM that ended the program may be wrapped in another error, or in an exit.
+    if error := next(filter(watcher.device.is_oom, causes(outcome.error)), None):
         record.ending = "oom"
         watcher.note_fatal(error)
     return record
-
-
-def _cause(error: BaseException | None, watcher: Watcher) -> BaseException | None:
-    """The OOM that ended the program, even if it was wrapped in another error or an exit."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        if watcher.device.is_oom(error):
-            return error
-        seen.add(id(error))
-        error = error.__cause__ or error.__context__
-    return None

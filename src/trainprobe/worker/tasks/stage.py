@@ -8,7 +8,7 @@ from typing import Any
 
 from trainprobe.errors import UsageError
 from trainprobe.records.record import Record
-from trainprobe.records.stage import Call, StageRun
+from trainprobe.records.stage import Call, StageRun, TimeStage
 from trainprobe.records.trial import Trial
 from trainprobe.records.wording import nearest
 from trainprobe.worker.channel import Channel
@@ -20,8 +20,7 @@ _MOST_CALLS = 2_000
 _NOTHING = "returned None"
 
 
-def time_stage(trial: Trial, channel: Channel) -> Record:
-    """`trial.options` is the seconds to keep calling for."""
+def time_stage(trial: Trial[TimeStage], channel: Channel) -> Record[StageRun]:
     channel.progress(f"timing {trial.target.name}")
     began = time.perf_counter()
     function = _load(trial.target.name)
@@ -30,7 +29,7 @@ def time_stage(trial: Trial, channel: Channel) -> Record:
     while len(run.calls) < _MOST_CALLS:
         run.calls.append(call := _call(function, len(run.calls)))
         spent, successes = spent + call.seconds, successes + (call.failure in ("", _NOTHING))
-        if spent > trial.options * (1 if successes >= _SUCCESSES else _PATIENCE):
+        if spent > trial.task.seconds * (1 if successes >= _SUCCESSES else _PATIENCE):
             break
     if all(call.failure for call in run.calls):  # it keeps its samples elsewhere, as in files
         run.calls = [c._replace(failure="") if c.failure == _NOTHING else c for c in run.calls]

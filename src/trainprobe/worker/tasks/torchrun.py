@@ -12,6 +12,7 @@ import threading
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 import torch
@@ -21,8 +22,7 @@ from torch.distributed.elastic.rendezvous import static_tcp_rendezvous
 
 from trainprobe.errors import UsageError
 from trainprobe.records.record import Ending, Record
-from trainprobe.records.trial import Trial
-from trainprobe.records.world import Launch
+from trainprobe.records.trial import Launch, Trial
 from trainprobe.worker import endings
 from trainprobe.worker.channel import STACK_SIGNAL, Channel, Mailbox
 from trainprobe.worker.processes import python_command
@@ -49,9 +49,8 @@ class _Rank:
         return (self.mailbox.folder / "record").stat().st_mtime
 
 
-def launch(trial: Trial, channel: Channel) -> Record:
-    """Its findings are each rank's record, by rank."""
-    order: Launch = trial.options
+def launch(trial: Trial[Launch], channel: Channel) -> NoReturn:
+    order = trial.task
     world = order.trial.world
     assert world is not None
     _check_devices(trial.device or "", world.nproc)

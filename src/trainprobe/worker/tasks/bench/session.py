@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from trainprobe.errors import UsageError
-from trainprobe.records.bench_trials import BenchFindings, BenchSettings, Contest, ModeTimes
+from trainprobe.records.bench_trials import Bench, BenchFindings, Contest, ModeTimes
 from trainprobe.records.modes import Mode
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
@@ -23,8 +23,8 @@ _USABLE_TIME = 0.8  # of --timeout, so that rounds stop before the supervisor st
 
 
 class Session:
-    def __init__(self, trial: Trial, channel: Channel) -> None:
-        self.order: BenchSettings = trial.options
+    def __init__(self, trial: Trial[Bench], channel: Channel) -> None:
+        self.order = trial.task
         self.gpu = trial.gpu
         self.device = open_device(trial, track=False)
         self.kind = self.device.kind

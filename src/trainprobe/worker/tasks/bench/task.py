@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from trainprobe.errors import UsageError
-from trainprobe.records.bench_trials import Contest, ModeTimes
+from trainprobe.records.bench_trials import Bench, BenchFindings, Contest, ModeTimes
 from trainprobe.records.modes import STRICT
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target, Trial
@@ -26,7 +26,7 @@ from trainprobe.worker.tasks.bench.subjects import Subject
 from trainprobe.worker.tasks.bench.workload import Workload
 
 
-def bench(trial: Trial, channel: Channel) -> Record:
+def bench(trial: Trial[Bench], channel: Channel) -> Record[BenchFindings]:
     session = Session(trial, channel)
     record = session.record
     try:

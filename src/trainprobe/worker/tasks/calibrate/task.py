@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from trainprobe.records.activity import Activity
-from trainprobe.records.calibration import DeviceFindings
+from trainprobe.records.calibration import Calibrate, DeviceFindings
 from trainprobe.records.gpu import Gpu, OperatorTime, Workspace
 from trainprobe.records.modes import parse_mode
 from trainprobe.records.record import Record
@@ -45,9 +45,8 @@ _LAYERS = [(32, 64, 56), (32, 256, 28), (32, 1024, 7)]  # batch, channels and si
 _STAND_IN_CAPABILITY, _STAND_IN_CORES = (8, 6), 16
 
 
-def calibrate(trial: Trial, channel: Channel) -> Record:
-    """`trial.options` is True for a quick run, with one brief timing of each kind."""
-    device, quick = open_device(trial, track=False), bool(trial.options)
+def calibrate(trial: Trial[Calibrate], channel: Channel) -> Record[DeviceFindings]:
+    device, quick = open_device(trial, track=False), trial.task.quick
     torch.zeros(1, device=device.kind)
     device.read()  # what is in use beyond a fresh context is other processes'
     found = DeviceFindings(_identify(device.kind))

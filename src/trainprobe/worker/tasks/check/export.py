@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.records.check_trials import KEPT, CheckSettings
+from trainprobe.records.check_trials import KEPT, Train
 from trainprobe.records.checks import Check, Export, ExportCase, Status
 from trainprobe.records.wording import count, listed
 from trainprobe.worker.tasks.check import cases, exporters
@@ -48,9 +48,7 @@ class Exported:
     longest: int | None = None
 
 
-def export(
-    subject: Subject, stem: str, settings: CheckSettings, scratch: Path, tokenizer: Any
-) -> Exported:
+def export(subject: Subject, stem: str, settings: Train, scratch: Path, tokenizer: Any) -> Exported:
     """Leaves the model on the CPU, in fp32."""
     choices = list(TITLES) if settings.exporter == "auto" else [settings.exporter]
     usable = [each for each in choices if not exporters.missing(each)]
@@ -90,7 +88,7 @@ def _summed(label: str, attempts: list[Exported]) -> Exported:
 
 
 class _Export:
-    def __init__(self, subject: Subject, settings: CheckSettings, tokenizer: Any) -> None:
+    def __init__(self, subject: Subject, settings: Train, tokenizer: Any) -> None:
         self._label, self._opset = subject.label, settings.opset
         model = subject.model
         self._refuse_odd_inputs(subject)

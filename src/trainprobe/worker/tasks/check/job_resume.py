@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from trainprobe.records.check_trials import Resume
 from trainprobe.worker.jobs.training import State, train_step
 from trainprobe.worker.tasks.check.session import Session, random_state, set_random_state
 
@@ -12,7 +13,7 @@ _SAVED_AFTER = 2  # updates
 _FILE = "job-checkpoint.pt"
 
 
-def run(session: Session, state: State, on_save: Callable[[], None]) -> None:
+def run(session: Session[Resume], state: State, on_save: Callable[[], None]) -> None:
     """Train until a listener ends the process."""
     job, kind, scratch = state.job, session.device.kind, session.channel.scratch
     path, position = str(scratch / _FILE), scratch / "job-position"

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from trainprobe.records.check_trials import Origin
+from trainprobe.records.check_trials import Origin, Trace
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
 from trainprobe.worker.channel import Channel
@@ -26,7 +26,7 @@ _SLACK = 64  # backward passes; accumulation and run-to-run noise both blur the 
 _OVERFLOW = " fp16 overflows above 65,504: use bf16, or keep that layer in fp32."
 
 
-def trace(trial: Trial, channel: Channel) -> Record:
+def trace(trial: Trial[Trace], channel: Channel) -> Record[Origin]:
     session = Session(trial, channel)
     tracer = _Tracer(session)
     record = session.run(tracer)
@@ -51,7 +51,7 @@ class _Mode(TorchFunctionMode):
 
 
 class _Tracer(Listener):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session[Trace]) -> None:
         self.last_output: Origin | None = None
         self._session = session
         self._events = session.events

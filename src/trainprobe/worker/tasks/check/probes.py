@@ -24,7 +24,7 @@ _QUICK_SECONDS = 1.0  # steps quicker than this are measured three times, and ot
 
 
 class Prober:
-    def __init__(self, session: Session, model: nn.Module, call: Call) -> None:
+    def __init__(self, session: Session[Any], model: nn.Module, call: Call) -> None:
         self.diverged = ""
         self._session = session
         self._model = model

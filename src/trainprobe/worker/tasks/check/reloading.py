@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprobe.records.check_trials import Reloaded, SavedModel
+from trainprobe.records.check_trials import LoadSaved, Reloaded, SavedModel
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
 from trainprobe.worker.channel import Channel
@@ -21,7 +21,7 @@ from trainprobe.worker.tasks.check.values import finite_or_none
 _PATIENCE = 300  # backward passes to wait for a model to be used
 
 
-def load(trial: Trial, channel: Channel) -> Record:
+def load(trial: Trial[LoadSaved], channel: Channel) -> Record[Reloaded]:
     session = Session(trial, channel)
     if session.settings.shift_seeds:
         _shift_seeds()
@@ -43,7 +43,7 @@ def _shift_seeds() -> None:
 
 
 class _Loader(Listener):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session[LoadSaved]) -> None:
         self.found = Reloaded()
         self._session = session
         self._folder = Path(session.settings.folder)

@@ -17,7 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainprobe.records.check_trials import Kind, Mark, Snapshot, StateHistory
+from trainprobe.records.check_trials import Kind, Mark, Resume, Snapshot, StateHistory
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
 from trainprobe.when_imported import when_imported
@@ -31,7 +31,7 @@ from trainprobe.worker.tasks.check.values import leaves, mark, tensors
 _FEWEST_STEPS, _MOST_STEPS, _SECONDS = 3, 48, 10.0
 
 
-def follow(trial: Trial, channel: Channel) -> Record:
+def follow(trial: Trial[Resume], channel: Channel) -> Record[StateHistory]:
     session = Session(trial, channel)
     recorder = _Recorder(session)
     record = session.run(
@@ -43,7 +43,7 @@ def follow(trial: Trial, channel: Channel) -> Record:
 class _Checkpoints:
     """Tells when the program has written the checkpoint that the resume arguments name."""
 
-    def __init__(self, session: Session, written: list[str]) -> None:
+    def __init__(self, session: Session[Resume], written: list[str]) -> None:
         self._paths = session.settings.checkpoints
         self._written = written
         self._pending = False
@@ -78,10 +78,10 @@ def _stamp(path: str) -> list[tuple[str, int, int]]:
 
 
 class _Recorder(Listener):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session[Resume]) -> None:
         self.timeline = StateHistory()
         self._session = session
-        self._orders = session.settings
+        self._settings = session.settings
         self._checkpoints = _Checkpoints(session, self.timeline.written)
         self._began = self._first_saved = time.perf_counter()
         self._calls: list[tuple[bool, list[Mark]]] = []  # since the last backward pass
@@ -128,17 +128,17 @@ class _Recorder(Listener):
             self._session.finish(timeline)
         self._batches, self._losses = [], []
         timeline.steps += 1
-        self._session.channel.progress(f"resume: {self._orders.role} run, step {timeline.steps}")
+        self._session.channel.progress(f"resume: {self._settings.role} run, step {timeline.steps}")
 
     def _is_noting(self) -> bool:
-        if self._orders.role == "interrupted":
-            return self.timeline.steps == self._orders.stop_at
-        return self._orders.role == "resumed" or bool(self.timeline.saves)
+        if self._settings.role == "interrupted":
+            return self.timeline.steps == self._settings.stop_at
+        return self._settings.role == "resumed" or bool(self.timeline.saves)
 
     def _has_enough(self) -> bool:
         timeline, now = self.timeline, time.perf_counter()
-        if self._orders.stop_at is not None:
-            return timeline.steps >= self._orders.stop_at
+        if self._settings.stop_at is not None:
+            return timeline.steps >= self._settings.stop_at
         if not timeline.saves:
             return now - self._began > self._session.trial.timeout / 2
         noted = len(timeline.snapshots)

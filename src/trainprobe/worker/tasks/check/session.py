@@ -4,12 +4,12 @@ import importlib.util
 import random
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 
 from trainprobe.records.activity import Activity
-from trainprobe.records.check_trials import CheckSettings
+from trainprobe.records.check_trials import CheckTask
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target, Trial
 from trainprobe.worker.channel import Channel
@@ -21,11 +21,13 @@ from trainprobe.worker.jobs.loading import load_job
 from trainprobe.worker.jobs.training import State, build_state, train_step
 from trainprobe.worker.launch.run import launch_assumptions, run_target
 
+Settings = TypeVar("Settings", bound=CheckTask[Any], covariant=True)
 
-class Session:
-    def __init__(self, trial: Trial, channel: Channel) -> None:
+
+class Session(Generic[Settings]):
+    def __init__(self, trial: Trial[Settings], channel: Channel) -> None:
         self.trial = trial
-        self.settings: CheckSettings = trial.options
+        self.settings = trial.task
         self.channel = channel
         self.device = open_device(trial, track=False)
         self.events = Events(lambda error: channel.finish(failure(error)))
@@ -38,7 +40,7 @@ class Session:
         torch.compiler.set_stance("force_eager")
         seed_all(self.settings.seed)
 
-    def run(self, *listeners: Listener, loop: Callable[[State], None] | None = None) -> Record:
+    def run(self, *listeners: Listener, loop: Callable[[State], None] | None = None) -> Record[Any]:
         """Run the program until it ends, or a listener calls `finish`. A Job runs in `loop`."""
 
         def job_main(target: Target, device: str) -> None:
@@ -50,12 +52,12 @@ class Session:
         self.events.install()
         outcome = run_target(self.trial.target, device=self.device.kind, job_main=job_main)
         self._error = outcome.error  # its frames keep the program's last values alive
-        record = Record(outcome.ending, outcome.detail, outcome.traceback)
+        record = outcome.record()
         if outcome.error is not None and (objection := self.device.objection(outcome.error)):
             record.ending, record.detail = "unsupported", objection
         return record
 
-    def finish(self, findings: Any, record: Record | None = None) -> NoReturn:
+    def finish(self, findings: Any, record: Record[Any] | None = None) -> NoReturn:
         self.channel.finish(self._filled(record or Record("stopped"), findings))
 
     def leave(self, findings: Any) -> None:
@@ -72,7 +74,7 @@ class Session:
         reading = self.device.read()
         return reading.peak_allocated + reading.outside * (self.device.kind == "cpu")
 
-    def _filled(self, record: Record, findings: Any) -> Record:
+    def _filled(self, record: Record[Any], findings: Any) -> Record[Any]:
         record.findings, record.assumptions = findings, launch_assumptions(self.trial.target)
         return record
 

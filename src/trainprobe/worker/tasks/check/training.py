@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainprobe.records.check_trials import KEPT, Trained
+from trainprobe.records.check_trials import KEPT, Train, Trained
 from trainprobe.records.checks import Check, Probe, combined
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
@@ -43,19 +43,19 @@ _LIBRARIES = (
 )  # fmt: skip
 
 
-def train(trial: Trial, channel: Channel) -> Record:
+def train(trial: Trial[Train], channel: Channel) -> Record[Trained]:
     run = _Training(Session(trial, channel))
     run.conclude(run.session.run(run.histories, run.finite, run.subjects, run))
 
 
 class _Training(Listener):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session[Train]) -> None:
         self.session = session
         self.histories = Histories(session.events)
         self.finite = Finite(session.events, self.histories.name_of)
         self.subjects = Subjects(session.events, self.histories, session.device.kind)
         self._revisions = Revisions(session.events)
-        self._orders = session.settings
+        self._settings = session.settings
         self._found = Trained()
         self._result = self._found.result
         self._started = time.perf_counter()
@@ -98,8 +98,8 @@ class _Training(Listener):
             self.conclude(Record("stopped"), stalled)
 
     def _has_enough(self, updates: int) -> bool:
-        if self._orders.steps is not None:
-            return updates >= self._orders.steps
+        if self._settings.steps is not None:
+            return updates >= self._settings.steps
         seconds = time.perf_counter() - self._laps[1]  # the first step pays for starting up
 
         def passed(fewest: int, enough_seconds: float, most: int) -> bool:
@@ -107,13 +107,13 @@ class _Training(Listener):
 
         if not passed(*_USUAL):
             return False
-        in_doubt = "update" in self._orders.checks and self._update(finished=False).has_doubts
+        in_doubt = "update" in self._settings.checks and self._update(finished=False).has_doubts
         return not in_doubt or passed(*_IN_DOUBT)
 
     def _update(self, finished: bool) -> Update:
-        return Update(self.histories, self._orders.ignore, finished)
+        return Update(self.histories, self._settings.ignore, finished)
 
-    def conclude(self, record: Record, stalled: bool = False) -> NoReturn:
+    def conclude(self, record: Record[Trained], stalled: bool = False) -> NoReturn:
         """Judge the training, do what needs the trained models, and end the process."""
         try:
             self.session.events.remove()
@@ -124,7 +124,7 @@ class _Training(Listener):
         self._note_versions()
         self.session.finish(self._found, record)
 
-    def _judge(self, record: Record, stalled: bool) -> None:
+    def _judge(self, record: Record[Trained], stalled: bool) -> None:
         found, result, finite = self._found, self._result, self.finite
         trained = bool(self.session.events.backwards or self.histories.updates)
         crashed = record.ending not in ("finished", "stopped")
@@ -143,7 +143,7 @@ class _Training(Listener):
         update = self._update(finished=record.ending == "finished" or stalled)
         result.checks.append(update.verdict())
         result.warnings += finite.warnings()
-        if "update" in self._orders.checks:
+        if "update" in self._settings.checks:
             result.tensors = update.faults()
             result.warnings += update.warnings()
         if subjects:
@@ -172,7 +172,7 @@ class _Training(Listener):
             result.probes.append(Probe("as trained", shape, times[0], steady, finite.loss, peak))
 
     def _use_models(self, subjects: list[Subject]) -> None:
-        settings, session = self._orders, self.session
+        settings, session = self._settings, self.session
         if left_out := [subject.label for subject in subjects[_MOST_MODELS:]]:
             self._result.warnings.append(f"Not reloaded or exported: {', '.join(left_out)}.")
         stems = [re.sub(r"[^\w.]", "_", subject.label) for subject in subjects]
@@ -228,7 +228,7 @@ class _Training(Listener):
         for stem, subject in named.items():
             self.session.channel.progress(f"exporting {subject.label}")
             # What the user says about inputs is about the main model.
-            settings = replace(self._orders, dynamic=(), texts=()) if parts else self._orders
+            settings = replace(self._settings, dynamic=(), texts=()) if parts else self._settings
             done = export(subject, stem, settings, self.session.channel.scratch, tokenizer)
             self._found.longest = self._found.longest or (None if parts else done.longest)
             parts.append(done.check)

@@ -1,0 +1,45 @@
+"""Telling an exception that is trainprobe's fault from one that is the program's."""
+
+import dis
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from trainprobe.records.record import Record
+from trainprobe.worker.launch.frames import is_own_file
+
+# Our stand-ins raise what torch would, and pass the program's arguments on to native code.
+_ON_ITS_BEHALF = ("RAISE", "RERAISE", "CALL", "PRECALL", "FOR_ITER", "GET_ITER", "YIELD", "IMPORT")
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that led to it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        yield error
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+
+
+def our_bug(error: BaseException) -> BaseException | None:
+    """The failure of our own code behind this error, even if the program wrapped it."""
+    return next(filter(_failed_in_our_code, causes(error)), None)
+
+
+def bug_record(error: BaseException) -> Record[Any]:
+    detail = f"This is a bug in trainprobe, not in the program: {type(error).__name__}: {error}"
+    return Record("raised", detail, "".join(traceback.format_exception(error)), is_our_bug=True)
+
+
+def _failed_in_our_code(error: BaseException) -> bool:
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or not is_own_file(last.tb_frame.f_code.co_filename):
+        return False
+    # torch's own errors also come through the operators that we apply to its tensors.
+    if not isinstance(error, Exception) or isinstance(error, RuntimeError | OSError):
+        return False
+    steps = dis.get_instructions(last.tb_frame.f_code)
+    failed = [step.opname for step in steps if step.offset <= last.tb_lasti][-1]
+    return not failed.startswith(_ON_ITS_BEHALF)
