@@ -1,6 +1,5 @@
-"""Patch a library when the script imports it, without importing it ourselves."""
+"""The one import hook: patch a library when the script imports it, or change what is found."""
 
-import importlib.util
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -8,7 +7,9 @@ from types import ModuleType
 from typing import Any
 
 Patch = Callable[[ModuleType], None]
+Adjust = Callable[[str, Any, ModuleSpec | None], ModuleSpec | None]
 
+_adjusters: list[Adjust] = []
 _pending: dict[str, list[Patch]] = {}
 
 
@@ -19,25 +20,30 @@ def when_imported(name: str, patch: Patch) -> None:
         patch(module)
         return
     _pending.setdefault(name, []).append(patch)
+    _install()
+
+
+def adjust_imports(adjust: Adjust) -> None:
+    """Let `adjust(name, path, spec)` replace what the other finders found, which may be None."""
+    _adjusters.append(adjust)
+    _install()
+
+
+def _install() -> None:
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
 
 
 class _Finder:
-    """Lets the other finders find the module, and wraps the loader that they chose."""
-
-    def __init__(self) -> None:
-        self._searching: set[str] = set()
-
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _pending or name in self._searching:
+        if name not in _pending and not _adjusters:
             return None
-        self._searching.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching.discard(name)
-        if spec is not None and hasattr(spec.loader, "exec_module"):
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (f.find_spec(name, path, target) for f in others if hasattr(f, "find_spec"))
+        spec = next(filter(None, specs), None)
+        for adjust in _adjusters:
+            spec = adjust(name, path, spec)
+        if name in _pending and spec is not None and hasattr(spec.loader, "exec_module"):
             spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
         return spec
 

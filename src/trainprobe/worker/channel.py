@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
+from trainprobe.worker.launch.blame import failure
 from trainprobe.worker.launch.shutdown import flush_streams
 
 MARK = b"\0trainprobe\0"  # begins a notice in the stream that also carries the output
@@ -83,6 +84,9 @@ class Channel:
             self._write("record", data)
         flush_streams()
         _exit(0)
+
+    def fail(self, error: BaseException) -> NoReturn:
+        self.finish(failure(error))
 
     def protected(self, protection: str) -> None:
         self._write("protection", protection.encode())

@@ -9,23 +9,14 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from trainprobe.errors import UsageError
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
 from trainprobe.worker.channel import Channel, Request, notify
-from trainprobe.worker.launch.blame import bug_record
 from trainprobe.worker.protect import guard
 
 
 def prepare(trial: Trial[Any]) -> None:
     importlib.import_module("trainprobe.worker.devices.select").prepare(trial)
-
-
-def failure(error: BaseException) -> Record[Any]:
-    """The record for an exception that the user's program did not raise."""
-    if isinstance(error, UsageError):
-        return Record("usage", str(error))
-    return bug_record(error)
 
 
 def main(path: str) -> NoReturn:
@@ -49,7 +40,7 @@ def run(request: Request, prepared: bool) -> NoReturn:
         if not isinstance(record, Record):
             raise TypeError(f"{request.trial.task.entry} returned no record")
     except BaseException as error:
-        record = failure(error)
+        channel.fail(error)
     channel.finish(record)
 
 

@@ -25,6 +25,7 @@ import psutil
 
 from trainprobe.worker import child
 from trainprobe.worker.channel import Channel, Request, notify
+from trainprobe.worker.launch.blame import failure
 from trainprobe.worker.launch.shutdown import flush_streams
 from trainprobe.worker.preload import preload
 from trainprobe.worker.processes import is_alive, kill_descendants, kill_group, python_command
@@ -111,7 +112,7 @@ class _Server:
             self._requests.close()
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             if error is not None:
-                Channel(request.mailbox, request.scratch).finish(child.failure(error))
+                Channel(request.mailbox, request.scratch).finish(failure(error))
             child.run(request, prepared=True)
         except BaseException:
             traceback.print_exc()

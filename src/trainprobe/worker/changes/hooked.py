@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 from trainprobe.errors import UsageError
 from trainprobe.worker.changes.sharding import shard_models
+from trainprobe.worker.hooks.hooks import AroundModel
+from trainprobe.worker.hooks.listener import Listener
 from trainprobe.worker.jobs.checkpointing import enable_checkpointing
 from trainprobe.worker.observe.watcher import Watcher
 
@@ -32,19 +33,20 @@ def _accumulate(watcher: Watcher) -> None:
     """
     kept: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def keep(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if watcher.models.optimizers.get(optimizer, 0) % 2 and not watcher.is_inside_step():
-            weights = (w for group in optimizer.param_groups for w in group["params"])
-            kept.update((id(w), (w, w.grad)) for w in weights if w.grad is not None)
+    class Accumulating(Listener):
+        def step_ended(self, optimizer: torch.optim.Optimizer, overflowed: bool) -> None:
+            is_odd = watcher.models.optimizers.get(optimizer, 0) % 2
+            if is_odd and not watcher.hooks.is_inside_step():
+                weights = (w for group in optimizer.param_groups for w in group["params"])
+                kept.update((id(w), (w, w.grad)) for w in weights if w.grad is not None)
 
-    def restore() -> None:
-        while kept:
-            weight, gradient = kept.popitem()[1]
-            if weight.grad is None:
-                weight.grad = gradient.zero_()
+        def backward_began(self, loss: torch.Tensor | None) -> None:
+            while kept:
+                weight, gradient = kept.popitem()[1]
+                if weight.grad is None:
+                    weight.grad = gradient.zero_()
 
-    register_optimizer_step_post_hook(keep)
-    _before_backward(restore)
+    watcher.hooks.listen(Accumulating())
 
 
 def _autocast(watcher: Watcher, dtype: str) -> None:
@@ -63,13 +65,14 @@ def _autocast(watcher: Watcher, dtype: str) -> None:
         narrow = isinstance(output, torch.Tensor) and output.dtype == getattr(torch, dtype)
         return output.float() if narrow and not is_open else output  # NumPy has no bfloat16
 
-    def close() -> None:
-        nonlocal is_open
-        is_open = False
-        until_backward.close()
+    class Closing(Listener):
+        def backward_began(self, loss: torch.Tensor | None) -> None:
+            nonlocal is_open
+            is_open = False
+            until_backward.close()
 
     _around_models(watcher, call)
-    _before_backward(close)
+    watcher.hooks.listen(Closing())
 
 
 def _checkpointing(watcher: Watcher) -> None:
@@ -144,28 +147,14 @@ def _is_training(model: nn.Module) -> bool:
     return model.training and torch.is_grad_enabled()
 
 
-def _around_models(watcher: Watcher, around: Callable[[nn.Module, Callable[[], Any]], Any]) -> None:
-    """Route each outermost call of a module that has weights on the device."""
-    call = nn.Module.__call__
+def _around_models(watcher: Watcher, around: AroundModel) -> None:
+    """Route each call of a model that has weights on the device."""
 
-    def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        weight = None if watcher.is_inside_step() else next(module.parameters(), None)
-        if not watcher.models.is_on_device(weight):
-            return call(module, *args, **kwargs)
-        return around(module, lambda: call(module, *args, **kwargs))
+    def route(model: nn.Module, forward: Callable[[], Any]) -> Any:
+        on_device = watcher.models.is_on_device(next(model.parameters(), None))
+        return around(model, forward) if on_device else forward()
 
-    nn.Module.__call__ = __call__  # type: ignore[method-assign]
-
-
-def _before_backward(action: Callable[[], None]) -> None:
-    backward = torch.autograd.backward
-
-    @functools.wraps(backward)
-    def preceded(*args: Any, **kwargs: Any) -> None:
-        action()
-        backward(*args, **kwargs)
-
-    torch.autograd.backward = preceded
+    watcher.hooks.around_models.append(route)
 
 
 CHANGES: dict[str, Callable[..., None]] = {

@@ -1,11 +1,12 @@
 """FSDP2 put into a program from outside, to see what sharding would do to its memory."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from trainprobe.worker.hooks.listener import Listener
 from trainprobe.worker.jobs.parallel import join_ranks, shard
 from trainprobe.worker.observe.watcher import Watcher
 
@@ -15,28 +16,25 @@ def shard_models(watcher: Watcher) -> None:
     kind = watcher.device.kind
     torch.cuda.set_device(torch.cuda.current_device())
 
-    def sharding(name: str) -> None:
-        move = getattr(nn.Module, name)
+    def shard_or_move(name: str, move: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        is_new = any(w.requires_grad and w.is_cpu for w in model.parameters())
+        if is_new and getattr(torch.empty(0), name)(*args, **kwargs).device.type == kind:
+            join_ranks(kind)
+            shard(model, kind, None)
+        return move(model, *args, **kwargs)
 
-        def shard_or_move(model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-            is_new = any(w.requires_grad and w.is_cpu for w in model.parameters())
-            if is_new and getattr(torch.empty(0), name)(*args, **kwargs).device.type == kind:
-                join_ranks(kind)
-                shard(model, kind, None)
-            return move(model, *args, **kwargs)
-
-        setattr(nn.Module, name, shard_or_move)
-
-    def confirm(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        """An optimizer that was built before the move would hold the old weights."""
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        if not all(hasattr(weight, "to_local") for weight in weights if weight.requires_grad):
-            raise RuntimeError("the optimizer's weights could not be sharded from outside")
-        watcher.activity.changed["sharding"] = "yes"
+    class Confirming(Listener):
+        def step_began(self, optimizer: torch.optim.Optimizer) -> None:
+            """An optimizer that was built before the move would hold the old weights."""
+            weights = (weight for group in optimizer.param_groups for weight in group["params"])
+            if not all(hasattr(weight, "to_local") for weight in weights if weight.requires_grad):
+                watcher.activity.changed.pop("sharding", None)
+                watcher.pacer.stop("its optimizer's weights could not be sharded from outside")
+            watcher.activity.changed["sharding"] = "yes"
 
     for name in ("to", "cuda"):
-        sharding(name)
-    register_optimizer_step_pre_hook(confirm)
+        watcher.hooks.replace(nn.Module, name, functools.partial(shard_or_move, name))
+    watcher.hooks.listen(Confirming())
     ddp: Any = nn.parallel.DistributedDataParallel
     ddp.__new__ = lambda cls, module, *args, **kwargs: _Unreplicated(module)
 

@@ -1,11 +1,12 @@
 """Moving a batch of any nesting to the device."""
 
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from trainprobe.worker.nesting import mapped
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -38,36 +39,9 @@ def move(
             return leaf.to(device=device, dtype=dtype or leaf.dtype, **layout(leaf.dim()))
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
-    return map_leaves(place, batch)
+    return mapped(place, batch, is_movable)
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """Every tensor in a nesting of mappings, sequences and dataclasses."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-    elif dataclasses.is_dataclass(value):
-        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
-
-
-def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    """The same nesting, with `change` applied to whatever can move between devices."""
-    if isinstance(value, Mapping):
-        entries = {key: map_leaves(change, item) for key, item in value.items()}
-        # A tokenizer's BatchEncoding keeps its attribute access.
-        kind: Any = type(value) if hasattr(value, "to") else dict
-        return kind(entries)
-    if hasattr(value, "to") or isinstance(value, Noise):  # tensors, packed sequences, graphs
-        return change(value)
-    if isinstance(value, list | tuple):
-        items = [map_leaves(change, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value) if field.init]
-        changed = {name: map_leaves(change, getattr(value, name)) for name in names}
-        return dataclasses.replace(value, **changed)
-    return value
+def is_movable(value: Any) -> bool:
+    """Whether it goes between devices as a whole, as tensors, packed sequences and graphs do."""
+    return isinstance(value, Noise) or (hasattr(value, "to") and not isinstance(value, Mapping))

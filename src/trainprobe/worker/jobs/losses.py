@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from trainprobe.errors import UsageError
-from trainprobe.worker.jobs.batches import tensors_in
+from trainprobe.worker.nesting import tensors_in
 
 _LABEL_KEYS = ("labels", "start_positions", "end_positions")
 _GIVE_A_LOSS = "Give the Job a loss=lambda model, batch: ..."

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from trainprobe.errors import UsageError
 from trainprobe.records.record import Record
 from trainprobe.worker.launch.frames import is_own_file
 
@@ -26,7 +27,10 @@ def our_bug(error: BaseException) -> BaseException | None:
     return next(filter(_failed_in_our_code, causes(error)), None)
 
 
-def bug_record(error: BaseException) -> Record[Any]:
+def failure(error: BaseException) -> Record[Any]:
+    """The record for an exception that the user's program did not raise."""
+    if isinstance(error, UsageError):
+        return Record("usage", str(error))
     detail = f"This is a bug in trainprobe, not in the program: {type(error).__name__}: {error}"
     return Record("raised", detail, "".join(traceback.format_exception(error)), is_our_bug=True)
 

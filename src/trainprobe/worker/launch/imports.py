@@ -3,10 +3,11 @@
 import ast
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import CodeType, ModuleType
+from types import CodeType
 
+from trainprobe.when_imported import adjust_imports
 from trainprobe.worker.launch.frames import is_user_file
 from trainprobe.worker.launch.settings import apply_settings
 
@@ -50,23 +51,15 @@ def set_project_folder(folder: str) -> None:
                 del sys.modules[loaded]
 
 
-class ProjectFinder:
-    """Applies a transform to each of the user's modules as it is imported."""
+def transform_imports(transform: Transform) -> None:
+    """Apply a transform to each of the user's modules as it is imported."""
 
-    def __init__(self, transform: Transform) -> None:
-        self._transform = transform
+    def adjust(name: str, path: object, spec: ModuleSpec | None) -> ModuleSpec | None:
+        if spec and type(spec.loader) is SourceFileLoader and is_user_file(spec.origin or ""):
+            spec.loader = _Loader(spec.name, spec.loader.path, transform)
+        return spec
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is None:
-                continue
-            if type(spec.loader) is SourceFileLoader and spec.origin and is_user_file(spec.origin):
-                spec.loader = _Loader(spec.name, spec.origin, self._transform)
-            return spec
-        return None
+    adjust_imports(adjust)
 
 
 class _Loader(SourceFileLoader):

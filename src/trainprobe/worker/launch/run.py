@@ -22,13 +22,13 @@ from trainprobe.errors import UsageError
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target
 from trainprobe.worker.launch import magics
-from trainprobe.worker.launch.blame import bug_record, our_bug
+from trainprobe.worker.launch.blame import failure, our_bug
 from trainprobe.worker.launch.frames import format_traceback, is_own_file
 from trainprobe.worker.launch.imports import (
-    ProjectFinder,
     Transform,
     compile_source,
     set_project_folder,
+    transform_imports,
 )
 from trainprobe.worker.launch.notebook import describe_skipped, read_cells
 from trainprobe.worker.launch.shutdown import Shutdown
@@ -50,7 +50,7 @@ class Outcome:
         if self.error is None:
             return Record()
         if bug := our_bug(self.error):
-            return bug_record(bug)
+            return failure(bug)
         record: Record[Any] = Record(self.ending, self.detail, self.traceback)
         if self.ending == "exited":
             record.status = _status(self.error)
@@ -75,7 +75,7 @@ def run_target(
     pid = os.getpid()
     sys.dont_write_bytecode = True
     if transform is not None:
-        sys.meta_path.insert(0, ProjectFinder(transform))
+        transform_imports(transform)
     if target.settings and target.kind in ("script", "module"):
         carry_settings(target.settings)
     shutdown = Shutdown()

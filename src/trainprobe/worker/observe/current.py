@@ -4,17 +4,18 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-_watcher: Any = None
+from trainprobe.worker.observe.watcher import Watcher
+
+_watcher: Watcher | None = None
 
 
-def watcher() -> Any:
+def watcher() -> Watcher | None:
     """None in other threads and in the program's child processes, which are left alone."""
     return _watcher if threading.current_thread() is threading.main_thread() else None
 
 
-def set_watcher(value: Any) -> None:
+def set_watcher(value: Watcher | None) -> None:
     global _watcher
     _watcher = value
 

@@ -4,8 +4,8 @@ import time
 
 from trainprobe.records.activity import Activity, Phase, Span
 from trainprobe.worker.devices.base import Device
+from trainprobe.worker.hooks.places import Places
 from trainprobe.worker.observe.gauge import Gauge
-from trainprobe.worker.observe.places import Places
 
 
 class Phases:

@@ -2,21 +2,23 @@
 
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from trainprobe.records.activity import Activity, Failure, Loop, Phase, Reading
+from trainprobe.when_imported import when_imported
 from trainprobe.worker.devices.base import Device
+from trainprobe.worker.hooks.hooks import Hooks
+from trainprobe.worker.hooks.listener import Listener
+from trainprobe.worker.nesting import first_tensor, leaves, tensors_in
 from trainprobe.worker.observe.gauge import Gauge
 from trainprobe.worker.observe.models import Models
 from trainprobe.worker.observe.phases import Phases
-from trainprobe.worker.observe.places import Places
 from trainprobe.worker.observe.sharding import tensor_parallel_size
-from trainprobe.worker.pace.batches import first_tensor, tensor_bytes
 from trainprobe.worker.pace.pacer import UPDATES, Pacer, Pass
 
 _FRUITLESS_FAILURES = 64
@@ -24,22 +26,27 @@ _ELSEWHERE_SECONDS = 5.0
 _TYPICAL_CAPACITY = 8 << 30
 
 
-class Watcher:
+class Watcher(Listener):
     def __init__(
-        self, device: Device, shorten: bool, capacity: int | None, say: Callable[[str], None]
+        self,
+        hooks: Hooks,
+        device: Device,
+        shorten: bool,
+        capacity: int | None,
+        say: Callable[[str], None],
     ) -> None:
         self.activity = Activity()
         self.device = device
         self.say = say
         self.ranks = 1
-        self.places = Places()
+        self.hooks, self.places = hooks, hooks.places
         self.models = Models(device)
         self.gauge = Gauge(device)
         self.phases = Phases(self.activity, device, self.gauge, self.places)
-        self.pacer = Pacer(self.activity, self.gauge, shorten, capacity or _TYPICAL_CAPACITY)
+        self.pacer = Pacer(self.activity, hooks, self.gauge, shorten, capacity or _TYPICAL_CAPACITY)
         self.pacer.is_warm = lambda: all(n >= UPDATES for n in self.models.optimizers.values())
         self._stepping: list[weakref.ref[torch.optim.Optimizer]] = []
-        self._in_backward = 0
+        self._is_backward_ours = False  # it runs on the device
         self._has_gradients = False  # a backward pass has run since the last update
         self._scoring: int | None = None  # the model that began the current evaluation
         self._largest_input = 0
@@ -47,8 +54,15 @@ class Watcher:
         self._on_device = False  # of the model being called
         device.attach(self.places.here, self.failed)
 
-    def is_inside_step(self) -> bool:
-        return bool(self.places.calls.names or self._in_backward)
+    def install(self) -> None:
+        hooks = self.hooks
+        hooks.listen(self)
+        hooks.install()
+        hooks.replace(torch, "save", self._save)
+        when_imported("safetensors.torch", lambda m: hooks.replace(m, "save_file", self._save))
+        nn.modules.module.register_module_parameter_registration_hook(
+            lambda module, name, parameter: self.device.tag([parameter], "weights")
+        )
 
     def between_steps(self) -> bool:
         """False while a graph is being built, as in a hand-unrolled recurrence."""
@@ -61,12 +75,11 @@ class Watcher:
             if other.loop.kind == "for" and not other.in_body and not other.loop.laps:
                 other.feeder = other.feeder or loader
 
-    def model_called(self, model: nn.Module, inputs: Any) -> None:
+    def called(self, model: nn.Module, args: Any, kwargs: Any, with_gradients: bool) -> None:
         weight = next(model.parameters(), None)
-        self._on_device = not self._in_backward and self.models.is_on_device(weight)
-        if not self._on_device:  # a loss, a transform, or a recomputation
+        self._on_device = self.models.is_on_device(weight)
+        if not self._on_device:  # a loss or a transform
             return
-        self.places.learn(model)
         if self.models.add_model(model):
             self.models.tag_model(model)
             if self.ranks > 1:
@@ -74,8 +87,8 @@ class Watcher:
                 self.activity.replicas = min(self.activity.replicas, replicas)
             self.activity.parameters = max(self.activity.parameters, self.models.count())
             self.pacer.progressed()
-        self._note_input(inputs)
-        if torch.is_grad_enabled() and model.training:
+        self._note_input((args, kwargs))
+        if with_gradients and model.training:
             # Another model that ran just before without gradients was a teacher or an encoder.
             if self.phases.current == "evaluation" and self._scoring not in (None, id(model)):
                 self.phases.current = "forward"
@@ -85,52 +98,47 @@ class Watcher:
             self.phases.enter("evaluation")
             self.say("evaluating")
 
-    def model_returned(self, model: nn.Module) -> None:
+    def finished(self, model: nn.Module) -> None:
         if self._on_device:
             self.activity.forwards += 1
             if not self.activity.backwards and self.between_steps():
                 self._stepped()
 
-    @contextmanager
-    def moving(self, model: nn.Module) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self.models.tag_model(model)
+    def moved(self, model: nn.Module) -> None:
+        self.models.tag_model(model)
         if self.phases.current == "setup":
             self.activity.loaded = self.gauge.read(self)
 
-    @contextmanager
-    def backward(self, outputs: Any = None) -> Iterator[None]:
-        loss = first_tensor(outputs)
-        if self._in_backward or (loss is not None and self._is_elsewhere(loss)):
-            yield
-            return
-        if self.phases.current != "setup":  # whatever led up to this, that is what it was
-            self.phases.current = "forward"
-        self.phases.enter("backward")
-        self._in_backward += 1
-        try:
-            yield
+    def backward_began(self, loss: torch.Tensor | None) -> None:
+        self._is_backward_ours = loss is None or not self._is_elsewhere(loss)
+        if self._is_backward_ours:
+            if self.phases.current != "setup":  # whatever led up to this, that is what it was
+                self.phases.current = "forward"
+            self.phases.enter("backward")
+
+    def backward_ended(self) -> None:
+        if self._is_backward_ours:
             self.activity.backwards += 1
             self._has_gradients = True
-        finally:
-            self._in_backward -= 1
+            self.backward_failed()
+            if not self.models.optimizers:  # the program updates its weights by hand
+                self._updated()
+
+    def backward_failed(self) -> None:
+        if self._is_backward_ours:
             with self.device.clock.paused():
                 self.models.tag_gradients()
             self.phases.split()
             # Clipping and unscaling belong to the update. With accumulation, none follows.
             self.phases.current = "optimizer" if self._stepping else "inputs"
-        if not self.models.optimizers:  # the program updates its weights by hand
-            self._updated()
 
-    def optimizer_built(self, optimizer: torch.optim.Optimizer) -> None:
+    def grouped(self, optimizer: torch.optim.Optimizer) -> None:
         self.activity.optimizers += optimizer not in self.models.optimizers
         self.models.optimizers.setdefault(optimizer, 0)
         self.pacer.progressed()
 
     def step_began(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._in_backward:
+        if self.hooks.in_backward:
             return
         self._stepping = [ref for ref in self._stepping if ref() not in (None, optimizer)]
         self._stepping.append(weakref.ref(optimizer))
@@ -138,40 +146,33 @@ class Watcher:
             self.phases.current = "optimizer"
         self.phases.enter("optimizer")
 
-    def step_ended(self, optimizer: torch.optim.Optimizer) -> None:
+    def step_ended(self, optimizer: torch.optim.Optimizer, overflowed: bool) -> None:
         self._stepping = [ref for ref in self._stepping if ref() not in (None, optimizer)]
-        overflow = getattr(optimizer, "found_inf", None)  # fused optimizers skip by themselves
-        skipped = isinstance(overflow, torch.Tensor) and bool(overflow)
-        if not skipped:
+        if not overflowed:
             self.models.optimizers[optimizer] = self.models.optimizers.get(optimizer, 0) + 1
-        if self._in_backward:
+        if self.hooks.in_backward:
             self.activity.updates = max(self.activity.updates, self.models.optimizers[optimizer])
         elif not self._stepping:
             with self.device.clock.paused():
                 self.models.tag_state()
-            if self._has_gradients and not skipped:
+            if self._has_gradients and not overflowed:
                 self._updated()
             self.phases.enter("inputs")
 
-    @contextmanager
-    def scaled_step(self, scaler: Any) -> Iterator[None]:
-        before = sum(self.models.optimizers.values())
-        yield
-        self.activity.skipped_updates += sum(self.models.optimizers.values()) == before
+    def skipped(self, optimizer: torch.optim.Optimizer, scale: float) -> None:
+        self.activity.skipped_updates += 1
 
-    @contextmanager
-    def saving(self, what: Any = None) -> Iterator[None]:
+    def _save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         before: Phase = self.phases.current
         if before == "setup":  # preparing data, not keeping a result
-            yield
-            return
+            return save(*args, **kwargs)
         self.say("saving")
         self.phases.enter("saving")
         try:
-            yield
+            return save(*args, **kwargs)
         finally:
             self.phases.enter(before if before in ("forward", "backward") else "inputs")
-            self.activity.spans[-1].saved_bytes = tensor_bytes(what)
+            self.activity.spans[-1].saved_bytes = _tensor_bytes(args[:1])
 
     def failed(self, tried: int) -> None:
         """The device refused an allocation. The program may yet recover."""
@@ -237,3 +238,9 @@ class Watcher:
         with self.device.clock.paused():
             self.activity.steps.append(self.gauge.moment())
             self.pacer.stepped(lambda: Loop("steps", self.places.site(), None, Reading()))
+
+
+def _tensor_bytes(saved: Any) -> int:
+    parts = (leaf for _, leaf in leaves(saved))
+    whole = [[*p.parameters(), *p.buffers()] if isinstance(p, nn.Module) else p for p in parts]
+    return sum(t.numel() * t.element_size() for t in tensors_in(whole) if not is_lazy(t))

@@ -1,62 +1,38 @@
 """The shapes of batches, and the search for the largest."""
 
-import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+import re
 from typing import Any
 
 import torch
 
+from trainprobe.worker.nesting import leaves
+
 Shapes = list[tuple[str, tuple[int, ...]]]  # each tensor's place in the batch, and its shape
 
 _KEPT = 4
-_DEPTH = 6
+_SAMPLE = re.compile(r"\.\d+")
 
 
 def shapes(batch: Any) -> Shapes:
-    return list(_walk(batch, "", 0))
+    found: Shapes = []
+    for path, leaf in leaves(batch, _is_row):
+        # The outermost list holds fields. Those inside it hold samples, which count as one place.
+        place = _SAMPLE.sub(".", path)
+        if isinstance(shape := getattr(leaf, "shape", None), tuple):
+            found.append((place, tuple(shape)))
+        elif _is_row(leaf):
+            found.append((place, (len(leaf),)))
+        elif hasattr(leaf, "to") and not isinstance(leaf, torch.nn.Module):  # such as a graph
+            found += [(f"{place}.{at}", size) for at, size in shapes(getattr(leaf, "__dict__", 0))]
+    return found
 
 
-def _walk(value: Any, path: str, depth: int) -> Iterator[tuple[str, tuple[int, ...]]]:
-    shape = getattr(value, "shape", None) if not isinstance(value, Mapping) else None
-    if isinstance(shape, tuple):
-        yield path, tuple(shape)
-    elif isinstance(value, str):  # its tokens will be about proportional
-        yield path, (len(value),)
-    elif depth >= _DEPTH:
-        return
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _walk(item, f"{path}.{key}", depth + 1)
-    elif isinstance(value, list | tuple):
-        if value and isinstance(value[0], int | float):
-            yield path, (len(value),)
-            return
-        for position, item in enumerate(value):  # the outermost list holds fields, not samples
-            yield from _walk(item, f"{path}.{position if depth == 0 else ''}", depth + 1)
-    elif dataclasses.is_dataclass(value) or hasattr(value, "to"):
-        yield from _walk(getattr(value, "__dict__", None), path, depth + 1)
-
-
-def first_tensor(value: Any, depth: int = 0) -> torch.Tensor | None:
-    if isinstance(value, torch.Tensor):
-        return value
-    items = value.values() if isinstance(value, Mapping) else value
-    if depth < _DEPTH and isinstance(value, Mapping | list | tuple):
-        return next((t for i in items if (t := first_tensor(i, depth + 1)) is not None), None)
-    return None
-
-
-def tensor_bytes(value: Any, depth: int = 0) -> int:
-    """Of the tensors in a checkpoint."""
-    if isinstance(value, torch.Tensor):
-        return 0 if torch.nn.parameter.is_lazy(value) else value.numel() * value.element_size()
-    if isinstance(value, torch.nn.Module):
-        value = [*value.parameters(), *value.buffers()]
-    if depth < _DEPTH and isinstance(value, Mapping | list | tuple):
-        items = value.values() if isinstance(value, Mapping) else value
-        return sum(tensor_bytes(item, depth + 1) for item in items)
-    return 0
+def _is_row(value: Any) -> bool:
+    """A list of numbers, or text, whose tokens will be about proportional."""
+    if isinstance(value, list | tuple):
+        return bool(value) and isinstance(value[0], int | float)
+    return isinstance(value, str)
 
 
 class Extremes:

@@ -7,8 +7,9 @@ from typing import Any
 from torch.utils.data import DataLoader, default_collate
 
 from trainprobe.records.activity import Loop, Reading
+from trainprobe.worker.hooks.loaders import wrap_iterators
 from trainprobe.worker.observe import current
-from trainprobe.worker.pace import subclasses
+from trainprobe.worker.observe.watcher import Watcher
 from trainprobe.worker.pace.batches import Extremes
 from trainprobe.worker.pace.feed import ReadAhead
 
@@ -19,10 +20,10 @@ _EPOCHS = 3  # of a loop that cannot be shortened from outside
 
 
 def install() -> None:
-    subclasses.wrap_iterators(_shorten)
+    wrap_iterators(_shorten)
 
 
-def _shorten(watcher: Any, loader: DataLoader[Any], start: Callable[[], Any]) -> "Shortened":
+def _shorten(watcher: Watcher, loader: DataLoader[Any], start: Callable[[], Any]) -> "Shortened":
     begin = watcher.gauge.moment()
     with watcher.device.clock.waiting():  # this is where workers start
         batches = start()
@@ -36,7 +37,9 @@ class Shortened:
 
     restart: Callable[[], Any]
 
-    def __init__(self, watcher: Any, loader: DataLoader[Any], batches: Any, begin: Reading) -> None:
+    def __init__(
+        self, watcher: Watcher, loader: DataLoader[Any], batches: Any, begin: Reading
+    ) -> None:
         self._batches = batches
         self._ahead = ReadAhead(batches)
         self._watcher = watcher

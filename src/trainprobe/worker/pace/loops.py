@@ -13,6 +13,7 @@ from typing import Any
 
 from trainprobe.records.activity import Loop, Reading, Visit
 from trainprobe.worker.observe import current
+from trainprobe.worker.observe.watcher import Watcher
 from trainprobe.worker.pace.batches import shapes
 from trainprobe.worker.pace.pacer import Pass
 
@@ -26,7 +27,7 @@ _COUNTERS = (type(iter(range(0))), itertools.count)
 
 def paced(iterable: Any, *conditions: Condition) -> Any:
     watcher = current.watcher()
-    if watcher is None or watcher.is_inside_step():
+    if watcher is None or watcher.hooks.is_inside_step():
         return iterable
     return _iterate(watcher, iterable, conditions)
 
@@ -34,7 +35,7 @@ def paced(iterable: Any, *conditions: Condition) -> Any:
 def branch(test: Any) -> Any:
     """Note whether a branch that waits for a counter has been taken since training began."""
     watcher = current.watcher()
-    if watcher is None or watcher.is_inside_step() or not watcher.activity.updates:
+    if watcher is None or watcher.hooks.is_inside_step() or not watcher.activity.updates:
         return test
     site = str(watcher.places.site())
     taken = bool(test) or watcher.pacer.forces(site)
@@ -42,7 +43,7 @@ def branch(test: Any) -> Any:
     return taken
 
 
-def _iterate(watcher: Any, iterable: Any, conditions: Sequence[Condition]) -> Iterator[Any]:
+def _iterate(watcher: Watcher, iterable: Any, conditions: Sequence[Condition]) -> Iterator[Any]:
     pacer = watcher.pacer
     source = _unwrap(iterable)
     this = pacer.begin(Loop("for", watcher.places.site(), _length(source), Reading()))
@@ -67,7 +68,7 @@ def _iterate(watcher: Any, iterable: Any, conditions: Sequence[Condition]) -> It
         pacer.end(this)
 
 
-def _visit(watcher: Any, this: Pass, items: Iterable[tuple[Any, float]]) -> Iterator[Any]:
+def _visit(watcher: Watcher, this: Pass, items: Iterable[tuple[Any, float]]) -> Iterator[Any]:
     pacer = watcher.pacer
     for item, share in items:
         this.in_body = True

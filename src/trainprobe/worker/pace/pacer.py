@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from trainprobe.records.activity import Activity, Lap, Loop
 from trainprobe.records.trial import TimingOptions
+from trainprobe.worker.hooks.hooks import Hooks
 from trainprobe.worker.observe.gauge import Gauge
 
 UPDATES = 3  # optimizer state first meets activations in the second
@@ -65,7 +66,9 @@ class Pass:
 
 
 class Pacer:
-    def __init__(self, activity: Activity, gauge: Gauge, shorten: bool, capacity: int) -> None:
+    def __init__(
+        self, activity: Activity, hooks: Hooks, gauge: Gauge, shorten: bool, capacity: int
+    ) -> None:
         self.shorten = shorten
         # Real ranks hang unless all cut at one iteration, so they go by counts, not by readings.
         self.lockstep = False
@@ -73,7 +76,7 @@ class Pacer:
         self.forced: set[str] = set()
         self._forced_at = 1  # the update count; optimizer state must exist first
         self.timing = TimingOptions(0)
-        self.calls = 0
+        self._hooks = hooks
         self.open: list[Pass] = []
         self.is_warm: Callable[[], bool] = lambda: True  # has every optimizer stepped enough?
         self.stop: Callable[[str], None] = lambda reason: None
@@ -86,7 +89,7 @@ class Pacer:
 
     def work(self) -> Work:
         done = self._activity
-        return Work(done.updates, done.backwards, done.forwards, self.calls)
+        return Work(done.updates, done.backwards, done.forwards, self._hooks.module_calls)
 
     def begin(self, loop: Loop) -> Pass:
         enclosing = (p for p in reversed(self.open) if p.loop.kind == "for" and not p.feeder)

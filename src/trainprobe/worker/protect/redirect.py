@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from trainprobe.when_imported import when_imported
+from trainprobe.when_imported import adjust_imports, when_imported
 from trainprobe.worker.protect import native
 from trainprobe.worker.protect.files import WRITE_FLAGS, Files
 from trainprobe.worker.protect.patching import Replacement, rebind
@@ -34,7 +34,7 @@ def install(shadow: Shadow) -> None:
     builtins.open = io.open = opener
     when_imported("numpy", lambda numpy: _patch_numpy(numpy, opener))
     native.install(shadow)
-    sys.meta_path.append(_ShadowFinder(shadow))
+    adjust_imports(lambda name, path, spec: spec or _find_written(shadow, name, path))
     SourceFileLoader.set_data = _write_bytecode  # type: ignore[method-assign]
     if sys.platform == "win32":
         _patch_windows()
@@ -101,13 +101,8 @@ def _write_bytecode(self: Any, path: str, data: Any, **_: Any) -> None:
         os.replace(file.name, path)
 
 
-class _ShadowFinder:
+def _find_written(shadow: Shadow, name: str, path: Any) -> ModuleSpec | None:
     """Finds modules that the script wrote itself, as `trust_remote_code` does."""
-
-    def __init__(self, shadow: Shadow) -> None:
-        self._shadow = shadow
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        folders = [self._shadow.find(os.fspath(entry) or ".") for entry in path or sys.path]
-        copies = [folder.copy for folder in folders if folder.copy_mode]
-        return PathFinder.find_spec(name, copies) if copies else None
+    folders = [shadow.find(os.fspath(entry) or ".") for entry in path or sys.path]
+    copies = [folder.copy for folder in folders if folder.copy_mode]
+    return PathFinder.find_spec(name, copies) if copies else None

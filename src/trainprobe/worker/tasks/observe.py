@@ -11,7 +11,7 @@ from trainprobe.records.trial import TimingOptions, Trial
 from trainprobe.worker.changes import hooked, weights
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.devices.select import open_device
-from trainprobe.worker.hooks import watching
+from trainprobe.worker.hooks.hooks import Hooks
 from trainprobe.worker.launch.blame import causes
 from trainprobe.worker.launch.ranks import spawn_in_place
 from trainprobe.worker.launch.run import Outcome, launch_assumptions, run_target
@@ -35,7 +35,9 @@ def start_watching(trial: Trial, channel: Channel) -> Watcher:
     capacity = trial.memory_bytes or (trial.gpu.memory_bytes if trial.gpu else None)
     timing = trial.task.timing or TimingOptions(0)
     device = open_device(trial, track=not timing.step_seconds)
-    watcher = Watcher(device, trial.shorten, capacity, channel.progress)
+    watcher = Watcher(
+        Hooks(channel.fail, threads=True), device, trial.shorten, capacity, channel.progress
+    )
     watcher.pacer.timing, watcher.activity.cores = timing, feed.cores()
 
     watcher.ranks = watcher.activity.replicas = trial.world.size if trial.world else 1
@@ -52,7 +54,7 @@ def start_watching(trial: Trial, channel: Channel) -> Watcher:
     watcher.pacer.patient, watcher.pacer.forced = trial.patient, set(trial.forced)
     watcher.places.stacks = trial.stacks
     current.set_watcher(watcher)
-    watching.install(watcher)
+    watcher.install()
     loaders.install()
     hooked.apply(trial.changes, watcher)
     frameworks.install()

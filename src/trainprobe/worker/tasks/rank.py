@@ -28,7 +28,7 @@ def main(folder: str) -> NoReturn:
         (mailbox / "pid").write_text(str(os.getpid()))
         record = observe(trial, channel)
     except BaseException as error:
-        record = child.failure(error)
+        channel.fail(error)
     channel.finish(record)
 
 

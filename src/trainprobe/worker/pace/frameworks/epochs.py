@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from trainprobe.records.activity import Loop, Reading
+from trainprobe.worker.observe.watcher import Watcher
 from trainprobe.worker.pace.pacer import Pass
 
 
 class Epochs:
-    def __init__(self, watcher: Any) -> None:
+    def __init__(self, watcher: Watcher) -> None:
         self._activity = watcher.activity
         self._pacer = watcher.pacer
         self._pass = self._pacer.begin(Loop("for", watcher.places.site(), None, Reading()))

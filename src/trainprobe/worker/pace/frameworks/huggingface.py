@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from trainprobe.worker.observe import current
+from trainprobe.worker.observe.watcher import Watcher
 from trainprobe.worker.pace.frameworks.epochs import Epochs
 from trainprobe.worker.pace.pacer import UPDATES, Pass
 
@@ -50,7 +51,7 @@ def _note_offloading(handler: Any) -> None:
 
 
 class _Callback:
-    def __init__(self, watcher: Any) -> None:
+    def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._epochs: Epochs | None = None
 

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprobe.worker.jobs.batches import tensors_in
 from trainprobe.worker.jobs.training import State
+from trainprobe.worker.nesting import leaves, tensors_in
 from trainprobe.worker.tasks.bench.workload import Workload
 
 Outputs = list[torch.Tensor]
@@ -121,11 +121,11 @@ def _largest(tensor: torch.Tensor) -> float:
     return float(tensor.abs().max()) if tensor.numel() else 0.0
 
 
-def _copies(value: Any) -> Outputs:
-    if isinstance(value, Mapping | list | tuple):
-        items = value.values() if isinstance(value, Mapping) else value
-        return [tensor for item in items for tensor in _copies(item)]
-    if isinstance(value, float) or getattr(getattr(value, "dtype", None), "kind", "") == "f":
-        return [torch.tensor(value)]  # a number or a NumPy array
-    tensors = (t.detach() for t in tensors_in(value) if not t.is_nested)
-    return [tensor.to_dense().to("cpu", copy=True) for tensor in tensors]
+def _copies(output: Any) -> Outputs:
+    found = []
+    for _, leaf in leaves(output):
+        if isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", "") == "f":
+            found.append(torch.tensor(leaf))  # a number or a NumPy array
+        elif isinstance(leaf, torch.Tensor) and not leaf.is_nested:
+            found.append(leaf.detach().to_dense().to("cpu", copy=True))
+    return found

@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from trainprobe.errors import UsageError
-from trainprobe.worker.jobs.batches import tensors_in
 from trainprobe.worker.jobs.live import host_copy
+from trainprobe.worker.nesting import tensors_in
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -7,7 +7,7 @@ import torch
 
 from trainprobe.records.bench_trials import REFERENCE, Contest
 from trainprobe.records.modes import STRICT
-from trainprobe.worker.jobs.batches import tensors_in
+from trainprobe.worker.nesting import tensors_in
 from trainprobe.worker.tasks.bench import accuracy, costs
 from trainprobe.worker.tasks.bench.accuracy import Outputs
 from trainprobe.worker.tasks.bench.session import Session

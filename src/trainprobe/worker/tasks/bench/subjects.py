@@ -10,10 +10,11 @@ from torch import nn
 from trainprobe.errors import UsageError
 from trainprobe.job import Job
 from trainprobe.records.bench_trials import Step
-from trainprobe.worker.jobs.batches import Noise, map_leaves, tensors_in
+from trainprobe.worker.jobs.batches import Noise, is_movable
 from trainprobe.worker.jobs.flags import Flags
 from trainprobe.worker.jobs.losses import own_loss
 from trainprobe.worker.jobs.training import State, build_state
+from trainprobe.worker.nesting import mapped, tensors_in
 from trainprobe.worker.tasks.bench.capture import Captured, unwrapped
 from trainprobe.worker.tasks.bench.cases import BUILT_IN
 from trainprobe.worker.tasks.bench.live import Arguments, Live
@@ -148,7 +149,7 @@ def _resized(arguments: Arguments, size: int, wanted: int) -> Arguments:
 
     def resize(value: Any) -> Any:
         if not listed:
-            return map_leaves(rows, value)
+            return mapped(rows, value, is_movable)
         batched = isinstance(value, list) and len(value) == size
         return [value[i] for i in picks] if batched else value
 

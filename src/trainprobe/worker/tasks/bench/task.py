@@ -70,7 +70,7 @@ def _job(session: Session, target: Target) -> Subject:
 
 def _program(session: Session, target: Target) -> Subject | None:
     record = session.record
-    found, outcome = capture(target, session.kind)
+    found, outcome = capture(target, session.kind, session.channel)
     record.assumptions = outcome.assumptions
     if found is not None:
         return subjects.from_program(target.name, found, session.kind, session.order.train)

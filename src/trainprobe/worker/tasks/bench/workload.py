@@ -12,8 +12,9 @@ from torch import nn
 
 from trainprobe.records.modes import Mode
 from trainprobe.worker.jobs import training
-from trainprobe.worker.jobs.batches import CHANNELS_LAST, map_leaves, move, tensors_in
+from trainprobe.worker.jobs.batches import CHANNELS_LAST, is_movable, move
 from trainprobe.worker.jobs.training import WEIGHT_DTYPES, State
+from trainprobe.worker.nesting import mapped, tensors_in
 from trainprobe.worker.tasks.bench.subjects import Subject
 
 _NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -88,7 +89,7 @@ class Workload:
         for layer in self.model.modules():
             if isinstance(layer, nn.RNNBase) and self.state.device == "cuda":
                 layer.flatten_parameters()
-        self.batch = move(map_leaves(_own_copy, self._source), self.state.device, *form)
+        self.batch = move(mapped(_own_copy, self._source, is_movable), self.state.device, *form)
         self._form = form
 
     def run(self, state: State) -> Any:

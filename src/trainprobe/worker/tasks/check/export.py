@@ -11,6 +11,7 @@ import torch
 from trainprobe.records.check_trials import KEPT, Train
 from trainprobe.records.checks import Check, Export, ExportCase, Status
 from trainprobe.records.wording import count, listed
+from trainprobe.worker.nesting import leaves
 from trainprobe.worker.tasks.check import cases, exporters
 from trainprobe.worker.tasks.check.axes import Axis, Inputs, Sizes
 from trainprobe.worker.tasks.check.exporters import TITLES, Flat, Runtime
@@ -19,7 +20,6 @@ from trainprobe.worker.tasks.check.values import (
     brief,
     difference,
     finite_or_none,
-    leaves,
     magnitude,
     shape_text,
 )

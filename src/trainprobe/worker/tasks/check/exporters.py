@@ -14,9 +14,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from trainprobe.worker.nesting import leaves, mapped, tensors
 from trainprobe.worker.tasks.check.axes import Axis, Inputs
 from trainprobe.worker.tasks.check.subjects import Call
-from trainprobe.worker.tasks.check.values import NARROW, leaves, mapped, tensors
+from trainprobe.worker.tasks.check.values import NARROW
 
 TITLES = {"dynamo": "the dynamo exporter", "torchscript": "the TorchScript exporter (dynamo=False)"}
 INSTALL = "Run: pip install 'trainprobe[onnx]'"

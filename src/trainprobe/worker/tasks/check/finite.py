@@ -9,9 +9,11 @@ from torch.optim import Optimizer
 
 from trainprobe.records.checks import Check
 from trainprobe.records.wording import count
-from trainprobe.worker.hooks.events import Events, Listener
+from trainprobe.worker.hooks.hooks import Hooks
+from trainprobe.worker.hooks.listener import Listener
+from trainprobe.worker.nesting import tensors
 from trainprobe.worker.tasks.check.census import flawed_loss, weights_of
-from trainprobe.worker.tasks.check.values import flaw, largest, tensors
+from trainprobe.worker.tasks.check.values import flaw, largest
 
 _FP16_MAX = torch.finfo(torch.float16).max
 _LITTLE_HEADROOM = 4.0
@@ -20,8 +22,8 @@ _ALWAYS_MEASURED = 8  # backward passes; after them, activations are measured in
 
 
 class Finite(Listener):
-    def __init__(self, events: Events, name_of: Callable[[torch.Tensor], str]) -> None:
-        self._events = events
+    def __init__(self, hooks: Hooks, name_of: Callable[[torch.Tensor], str]) -> None:
+        self._hooks = hooks
         self._name_of = name_of
         self.fault = ""
         self.trace_from: int | None = None  # the backward pass to trace, to learn the cause
@@ -41,7 +43,7 @@ class Finite(Listener):
         return self._skips > 0 and not self.steps
 
     def returned(self, module: nn.Module, output: Any) -> None:
-        names, passes = self._events.places.calls.names, self._events.backwards
+        names, passes = self._hooks.places.calls.names, self._hooks.backwards
         measured = passes < _ALWAYS_MEASURED or passes % _ALWAYS_MEASURED == 0
         if not (measured or len(names) == 1):
             return
@@ -58,7 +60,7 @@ class Finite(Listener):
         if loss is None:
             return
         if kind := flaw(loss):
-            self._fail(f"The loss is {kind} in {self._now()}.", self._events.backwards)
+            self._fail(f"The loss is {kind} in {self._now()}.", self._hooks.backwards)
         elif loss.numel() == 1 and not loss.is_complex():
             self.loss = loss.item()
 
@@ -67,7 +69,7 @@ class Finite(Listener):
         if found := self._first_flaw(weights_of(optimizer), lambda weight: weight.grad):
             self._fail(
                 f"The gradient of {found} in {self._now()}, although the loss is finite.",
-                self._events.backwards - 1,
+                self._hooks.backwards - 1,
             )
 
     def stepped(self, optimizer: Optimizer) -> None:
@@ -87,14 +89,14 @@ class Finite(Listener):
             self._fail(
                 f"The GradScaler skipped {count(run, 'step')} in a row, and the gradients are "
                 f"still not finite at a scale of {scale:g}.",
-                self._events.backwards - 1,
+                self._hooks.backwards - 1,
             )
 
     def ended(self, gave_up: bool) -> None:
         """A program that guards against NaN ends before backward() is given the loss."""
         if (loss := flawed_loss()) is not None:
             fault = f"The program ended in {self._now()}, with a loss of {flaw(loss)}."
-            self._fail(fault, self._events.backwards)
+            self._fail(fault, self._hooks.backwards)
         if gave_up and self._bad_output:
             self._fail(f"The output of {self._bad_output[0]} holds NaN.", self._bad_output[1])
 
@@ -102,13 +104,13 @@ class Finite(Listener):
         if self.fault:
             return Check("finite", "fail", self.fault)
         if self.only_skipped or max(self._skips_in_a_row.values(), default=0) > 1:
-            self.trace_from = self._events.backwards - 1  # a smaller scale may not be the cure
+            self.trace_from = self._hooks.backwards - 1  # a smaller scale may not be the cure
         if self.only_skipped:
             detail = f"The GradScaler skipped all {count(self._skips, 'step')}."
             return Check("finite", "skip", detail)
-        if not self._events.backwards:
+        if not self._hooks.backwards:
             return Check("finite", "skip", "The program never called backward().")
-        passes = count(self._events.backwards, "backward pass")
+        passes = count(self._hooks.backwards, "backward pass")
         detail = f"Loss, gradients and weights stayed finite over {passes}."
         if self._skips:
             detail += f" The GradScaler skipped {count(self._skips, 'step')} to find its scale."

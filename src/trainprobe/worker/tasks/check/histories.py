@@ -9,7 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainprobe.records.check_trials import Mark
-from trainprobe.worker.hooks.events import Events, Listener
+from trainprobe.worker.hooks.hooks import Hooks
+from trainprobe.worker.hooks.listener import Listener
 from trainprobe.worker.tasks.check import census
 from trainprobe.worker.tasks.check.values import NARROW, dense, largest, mark
 
@@ -54,12 +55,12 @@ class History:
 
 
 class Histories(Listener):
-    def __init__(self, events: Events) -> None:
+    def __init__(self, hooks: Hooks) -> None:
         self.all: dict[int, History] = {}
         self.owners: dict[str, nn.Module] = {}
         self.optimizers: list[Optimizer] = []
         self.stale_steps: dict[int, int] = {}  # in a row, with the last step's gradients still in
-        self._events = events
+        self._hooks = hooks
         self._groups: dict[int, Group] = {}
         self._counts: dict[int, int] = {}
         self._seen: set[int] = set()
@@ -71,7 +72,7 @@ class Histories(Listener):
     @property
     def updates(self) -> int:
         """A program without an optimizer updates by hand, presumably after each backward."""
-        return max(self._counts.values(), default=0 if self.optimizers else self._events.backwards)
+        return max(self._counts.values(), default=0 if self.optimizers else self._hooks.backwards)
 
     def name_of(self, weight: torch.Tensor) -> str:
         self._refresh()

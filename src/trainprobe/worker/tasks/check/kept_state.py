@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from trainprobe.worker.nesting import mapped
 from trainprobe.worker.tasks.check import census
 from trainprobe.worker.tasks.check.histories import Histories
 from trainprobe.worker.tasks.check.session import random_state
-from trainprobe.worker.tasks.check.values import mapped
 
 
 def training_state(histories: Histories, kind: str) -> dict[str, Any]:

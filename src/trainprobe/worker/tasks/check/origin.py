@@ -17,10 +17,11 @@ from trainprobe.records.check_trials import Origin, Trace
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
 from trainprobe.worker.channel import Channel
-from trainprobe.worker.hooks.events import Listener
+from trainprobe.worker.hooks.listener import Listener
+from trainprobe.worker.nesting import tensors
 from trainprobe.worker.tasks.check.census import flawed_loss
 from trainprobe.worker.tasks.check.session import Session
-from trainprobe.worker.tasks.check.values import dtype_name, flaw, tensors
+from trainprobe.worker.tasks.check.values import dtype_name, flaw
 
 _SLACK = 64  # backward passes; accumulation and run-to-run noise both blur the exact one
 _OVERFLOW = " fp16 overflows above 65,504: use bf16, or keep that layer in fp32."
@@ -30,7 +31,7 @@ def trace(trial: Trial[Trace], channel: Channel) -> Record[Origin]:
     session = Session(trial, channel)
     tracer = _Tracer(session)
     record = session.run(tracer)
-    session.events.busy = True
+    session.hooks.thread.busy = True
     loss = flawed_loss()
     session.finish(tracer.last_output if loss is None else tracer.origin_of(loss), record)
 
@@ -54,7 +55,7 @@ class _Tracer(Listener):
     def __init__(self, session: Session[Trace]) -> None:
         self.last_output: Origin | None = None
         self._session = session
-        self._events = session.events
+        self._hooks = session.hooks
         self._sources: weakref.WeakKeyDictionary[Any, _Source] = weakref.WeakKeyDictionary()
         self._in_backward: Origin | None = None
         self._weights: dict[int, str] = {}
@@ -63,25 +64,25 @@ class _Tracer(Listener):
 
     @property
     def _active(self) -> bool:
-        return self._events.backwards >= self._session.settings.trace_from - 1
+        return self._hooks.backwards >= self._session.settings.trace_from - 1
 
     def called(self, model: nn.Module, args: Any, kwargs: Any, with_gradients: bool) -> None:
         if self._active:
             self._weights |= {id(weight): name for name, weight in model.named_parameters()}
 
     def returned(self, module: nn.Module, output: Any) -> None:
-        if self._active and len(self._events.places.calls.names) == 1 and not self.last_output:
+        if self._active and len(self._hooks.places.calls.names) == 1 and not self.last_output:
             flawed = (t for t in tensors(output).values() if flaw(t) == "NaN")
             self.last_output = next(filter(None, map(self.origin_of, flawed)), None)
 
     def backward_began(self, loss: torch.Tensor | None) -> None:
         if loss is not None and flaw(loss):
             self._session.finish(self.origin_of(loss))
-        if self._events.backwards > self._session.settings.trace_from + _SLACK:
+        if self._hooks.backwards > self._session.settings.trace_from + _SLACK:
             self._session.finish(self.last_output)
 
     def stepping(self, optimizer: Optimizer) -> None:
-        if self._in_backward and self._events.backwards > self._session.settings.trace_from:
+        if self._in_backward and self._hooks.backwards > self._session.settings.trace_from:
             self._session.finish(self._in_backward)
         self._in_backward = None
 
@@ -94,7 +95,7 @@ class _Tracer(Listener):
 
     def _around(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "").strip("_")
-        if self._events.busy or not self._active or name in ("get", "set") or "empty" in name:
+        if self._hooks.thread.busy or not self._active or name in ("get", "set") or "empty" in name:
             return func(*args, **kwargs)
         # Before the call, which may write to them.
         given = [found for tensor in _plain((args, kwargs)) if (found := self._source(tensor))]
@@ -109,7 +110,7 @@ class _Tracer(Listener):
     def _source(self, tensor: torch.Tensor) -> _Source | None:
         if not (kind := flaw(tensor)):
             return None
-        in_module = bool(self._events.places.calls.names)
+        in_module = bool(self._hooks.places.calls.names)
         known = self._sources.get(tensor.untyped_storage())
         if known and not (known.is_data and in_module):
             return known
@@ -128,7 +129,7 @@ class _Tracer(Listener):
         return _Source(kind, f"It began where {sentence}{hint}")
 
     def _place(self, preposition: str) -> str:
-        site, module = self._events.places.here()
+        site, module = self._hooks.places.here()
         return (f"{preposition} {module}" if module else "") + (f" at {site}" if site else "")
 
     def _watch_backward(self, last: Any) -> None:

@@ -12,11 +12,12 @@ from torch.optim import Optimizer
 
 from trainprobe.records.checks import Probe
 from trainprobe.worker.jobs.training import compute_loss, make_batch
+from trainprobe.worker.nesting import tensors
 from trainprobe.worker.tasks.check import census
 from trainprobe.worker.tasks.check.axes import LONGEST_TRIED, Axis, Inputs, holds_tokens
 from trainprobe.worker.tasks.check.session import Session
 from trainprobe.worker.tasks.check.subjects import Call
-from trainprobe.worker.tasks.check.values import brief, finite_or_none, shape_text, tensors
+from trainprobe.worker.tasks.check.values import brief, finite_or_none, shape_text
 
 SHORT = 32
 _LONG = 512  # for a model that is not known to have a limit

@@ -16,19 +16,12 @@ from trainprobe.records.check_trials import KEPT, Mark, SavedModel
 from trainprobe.records.checks import Check, Reload, Status
 from trainprobe.records.wording import listed
 from trainprobe.units import format_size
-from trainprobe.worker.hooks.events import Events
+from trainprobe.worker.hooks.hooks import Hooks
+from trainprobe.worker.nesting import leaves, tensors
 from trainprobe.worker.tasks.check import census
 from trainprobe.worker.tasks.check.session import seed_all
 from trainprobe.worker.tasks.check.subjects import Call, Subject, evaluating, signature
-from trainprobe.worker.tasks.check.values import (
-    brief,
-    difference,
-    flaw,
-    leaves,
-    magnitude,
-    mark,
-    tensors,
-)
+from trainprobe.worker.tasks.check.values import brief, difference, flaw, magnitude, mark
 
 # Kernels may add in another order when the same numbers lie at another address.
 _ROUNDING = 16 * torch.finfo(torch.float32).eps
@@ -58,7 +51,7 @@ class Reference:
     attributes: dict[str, Mark]
 
 
-def save(subject: Subject, stem: str, scratch: Path, events: Events, kind: str) -> SavedModel:
+def save(subject: Subject, stem: str, scratch: Path, hooks: Hooks, kind: str) -> SavedModel:
     """Raises Unchecked."""
     model, call, label = subject.model, subject.calls[0], subject.label
     pretrained = census.is_pretrained(model)
@@ -71,7 +64,7 @@ def save(subject: Subject, stem: str, scratch: Path, events: Events, kind: str) 
     seconds = time.perf_counter() - began
     state, attributes = _state(model), _attributes(model)
     try:
-        with _DropoutWatch(events) as watch:
+        with _DropoutWatch(hooks) as watch:
             outputs = _outputs(model, call, kind)
     except Exception as error:
         raise Unchecked("skip", f"{label} does not run in eval mode: {brief(error)}.") from None
@@ -163,16 +156,16 @@ def _load(untrained: Any, saved: SavedModel, folder: Path) -> nn.Module:
 class _DropoutWatch(TorchFunctionMode):
     """Notices dropout that ignores evaluation mode."""
 
-    def __init__(self, events: Events) -> None:
+    def __init__(self, hooks: Hooks) -> None:
         super().__init__()
         self.place = ""
-        self._events = events
+        self._hooks = hooks
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         drops = func in _DROPOUTS and kwargs.get("training") and kwargs.get("p")
         if drops or (func is functional.scaled_dot_product_attention and kwargs.get("dropout_p")):
-            self.place = self.place or str(self._events.places.site() or func.__name__)
+            self.place = self.place or str(self._hooks.places.site() or func.__name__)
         return func(*args, **kwargs)
 
 
@@ -218,7 +211,7 @@ def _attributes(model: nn.Module) -> dict[str, Mark]:
     known = {id(each) for each in (*model.modules(), *model.parameters())}
     for prefix, part in model.named_modules():
         own = {name: value for name, value in vars(part).items() if name not in _MODULE_INTERNALS}
-        for name, value in leaves(own, prefix):
+        for name, value in leaves(own, path=prefix):
             if id(value) in known:
                 continue
             if isinstance(value, nn.Module):

@@ -11,7 +11,7 @@ from trainprobe.records.check_trials import LoadSaved, Reloaded, SavedModel
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
 from trainprobe.worker.channel import Channel
-from trainprobe.worker.hooks.events import Listener
+from trainprobe.worker.hooks.listener import Listener
 from trainprobe.worker.tasks.check import census, reload
 from trainprobe.worker.tasks.check.probes import Prober
 from trainprobe.worker.tasks.check.session import Session
@@ -68,7 +68,7 @@ class _Loader(Listener):
             self._session.finish(self.found)
 
     def backward_ended(self) -> None:
-        if self._session.events.backwards > _PATIENCE:
+        if self._session.hooks.backwards > _PATIENCE:
             self._session.finish(self.found)
 
     def _match(self, model: nn.Module) -> SavedModel | None:

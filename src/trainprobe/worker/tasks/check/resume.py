@@ -22,10 +22,11 @@ from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
 from trainprobe.when_imported import when_imported
 from trainprobe.worker.channel import Channel
-from trainprobe.worker.hooks.events import Listener
+from trainprobe.worker.hooks.listener import Listener
+from trainprobe.worker.nesting import leaves, tensors
 from trainprobe.worker.tasks.check import census, job_resume
 from trainprobe.worker.tasks.check.session import Session, random_state
-from trainprobe.worker.tasks.check.values import leaves, mark, tensors
+from trainprobe.worker.tasks.check.values import mark
 
 # Steps to note after the first checkpoint. Quick ones go on, to cross the end of an epoch.
 _FEWEST_STEPS, _MOST_STEPS, _SECONDS = 3, 48, 10.0
@@ -50,9 +51,9 @@ class _Checkpoints:
         self._stamps: dict[str, Any] = {}
         self.is_new()
         if session.trial.target.kind != "job":
-            session.events.replace(torch, "save", self._save)
+            session.hooks.replace(torch, "save", self._save)
             when_imported(
-                "safetensors.torch", lambda m: session.events.replace(m, "save_file", self._save)
+                "safetensors.torch", lambda m: session.hooks.replace(m, "save_file", self._save)
             )
 
     def is_new(self) -> bool:
@@ -116,7 +117,7 @@ class _Recorder(Listener):
             self._losses.append(mark(loss))
 
     def stepping(self, optimizer: Optimizer) -> None:
-        if self._session.events.in_backward:  # one optimizer for each weight; no moment to stop at
+        if self._session.hooks.in_backward:  # one optimizer for each weight; no moment to stop at
             return
         if self._checkpoints.is_new():
             self.saved()

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from trainprobe.when_imported import when_imported
-from trainprobe.worker.hooks.events import Events
+from trainprobe.worker.hooks.hooks import Hooks
 from trainprobe.worker.tasks.check.census import config_of
 
 _SNAPSHOT = re.compile(r"models--([^/\\]+)[/\\]snapshots[/\\]([0-9a-f]{40})")
@@ -15,12 +15,12 @@ _SNAPSHOT = re.compile(r"models--([^/\\]+)[/\\]snapshots[/\\]([0-9a-f]{40})")
 class Revisions:
     """Recent releases of transformers keep no note of it, but the cache's paths do."""
 
-    def __init__(self, events: Events) -> None:
+    def __init__(self, hooks: Hooks) -> None:
         self._commits: dict[str, str] = {}
 
         def watch(hub: Any) -> None:
             if hasattr(hub, "cached_files"):
-                events.replace(hub, "cached_files", self._fetch)
+                hooks.replace(hub, "cached_files", self._fetch)
 
         when_imported("transformers.utils.hub", watch)
 

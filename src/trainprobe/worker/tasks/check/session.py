@@ -13,9 +13,9 @@ from trainprobe.records.check_trials import CheckTask
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target, Trial
 from trainprobe.worker.channel import Channel
-from trainprobe.worker.child import failure
 from trainprobe.worker.devices.select import open_device
-from trainprobe.worker.hooks.events import Events, Listener
+from trainprobe.worker.hooks.hooks import Hooks
+from trainprobe.worker.hooks.listener import Listener
 from trainprobe.worker.jobs.flags import parse_flags
 from trainprobe.worker.jobs.loading import load_job
 from trainprobe.worker.jobs.training import State, build_state, train_step
@@ -30,7 +30,7 @@ class Session(Generic[Settings]):
         self.settings = trial.task
         self.channel = channel
         self.device = open_device(trial, track=False)
-        self.events = Events(lambda error: channel.finish(failure(error)))
+        self.hooks = Hooks(channel.fail)
         self.state: State | None = None  # of a Job
         if trial.gpu is not None:
             from trainprobe.gpu.device.card import card
@@ -48,8 +48,8 @@ class Session(Generic[Settings]):
             self.state = build_state(load_job(target, flags), flags, device)
             (loop or _train_on)(self.state)
 
-        self.events.listeners += listeners
-        self.events.install()
+        self.hooks.listen(*listeners)
+        self.hooks.install()
         outcome = run_target(self.trial.target, device=self.device.kind, job_main=job_main)
         self._error = outcome.error  # its frames keep the program's last values alive
         record = outcome.record()

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprobe.worker.hooks.events import Events, Listener
+from trainprobe.worker.hooks.hooks import Hooks
+from trainprobe.worker.hooks.listener import Listener
+from trainprobe.worker.nesting import mapped, tensors
 from trainprobe.worker.tasks.check import census
 from trainprobe.worker.tasks.check.histories import Histories
-from trainprobe.worker.tasks.check.values import mapped, tensors
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -91,9 +92,9 @@ class Subject:
 
 
 class Subjects(Listener):
-    def __init__(self, events: Events, histories: Histories, kind: str) -> None:
+    def __init__(self, hooks: Hooks, histories: Histories, kind: str) -> None:
         self.autocast: torch.dtype | None = None  # seen around any module
-        self._events = events
+        self._hooks = hooks
         self._histories = histories
         self._kind = kind
         self._called: dict[int, Subject] = {}
@@ -127,7 +128,7 @@ class Subjects(Listener):
             if id(owner) not in self._called and kind not in self._watched:
                 self._watched.add(kind)
                 if kind.forward is not nn.Module.forward:
-                    self._events.watch_forward(kind)
+                    self._hooks.watch_forward(kind)
 
     def trained(self) -> list[Subject]:
         """The largest first, and without those that are part of another."""

@@ -18,8 +18,8 @@ from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
 from trainprobe.records.wording import listed
 from trainprobe.worker.channel import Channel
-from trainprobe.worker.child import failure
-from trainprobe.worker.hooks.events import Listener
+from trainprobe.worker.hooks.listener import Listener
+from trainprobe.worker.launch.blame import failure
 from trainprobe.worker.tasks.check import census, kept_state, reload
 from trainprobe.worker.tasks.check.axes import configured_length
 from trainprobe.worker.tasks.check.export import export
@@ -51,10 +51,10 @@ def train(trial: Trial[Train], channel: Channel) -> Record[Trained]:
 class _Training(Listener):
     def __init__(self, session: Session[Train]) -> None:
         self.session = session
-        self.histories = Histories(session.events)
-        self.finite = Finite(session.events, self.histories.name_of)
-        self.subjects = Subjects(session.events, self.histories, session.device.kind)
-        self._revisions = Revisions(session.events)
+        self.histories = Histories(session.hooks)
+        self.finite = Finite(session.hooks, self.histories.name_of)
+        self.subjects = Subjects(session.hooks, self.histories, session.device.kind)
+        self._revisions = Revisions(session.hooks)
         self._settings = session.settings
         self._found = Trained()
         self._result = self._found.result
@@ -63,7 +63,7 @@ class _Training(Listener):
         self._backwards_at_update = 0
 
     def called(self, model: nn.Module, args: Any, kwargs: Any, with_gradients: bool) -> None:
-        if with_gradients and not self.session.events.backwards:
+        if with_gradients and not self.session.hooks.backwards:
             self._laps = self._laps or [self._now()]
 
     def backward_began(self, loss: torch.Tensor | None) -> None:
@@ -75,7 +75,7 @@ class _Training(Listener):
         self._consider()
 
     def stepped(self, optimizer: Optimizer) -> None:
-        if not self.session.events.in_backward:
+        if not self.session.hooks.in_backward:
             self._consider()
 
     def skipped(self, optimizer: Optimizer, scale: float) -> None:
@@ -83,10 +83,10 @@ class _Training(Listener):
 
     def _now(self) -> float:
         self.session.device.synchronize()
-        return time.perf_counter() - self.session.events.overhead
+        return time.perf_counter() - self.session.hooks.overhead
 
     def _consider(self) -> None:
-        updates, backwards = self.histories.updates, self.session.events.backwards
+        updates, backwards = self.histories.updates, self.session.hooks.backwards
         is_new = updates > max(len(self._laps) - 1, 0)
         if is_new:
             self._laps += [self._now()] * (1 if self._laps else 2)
@@ -116,7 +116,7 @@ class _Training(Listener):
     def conclude(self, record: Record[Trained], stalled: bool = False) -> NoReturn:
         """Judge the training, do what needs the trained models, and end the process."""
         try:
-            self.session.events.remove()
+            self.session.hooks.remove()
             with torch.no_grad(), torch.autocast(self.session.device.kind, enabled=False):
                 self._judge(record, stalled)
         except Exception as error:
@@ -126,7 +126,7 @@ class _Training(Listener):
 
     def _judge(self, record: Record[Trained], stalled: bool) -> None:
         found, result, finite = self._found, self._result, self.finite
-        trained = bool(self.session.events.backwards or self.histories.updates)
+        trained = bool(self.session.hooks.backwards or self.histories.updates)
         crashed = record.ending not in ("finished", "stopped")
         if record.ending != "stopped":
             finite.ended(gave_up=crashed or not trained)
@@ -219,7 +219,7 @@ class _Training(Listener):
                 )
             scratch, kind = session.channel.scratch, session.device.kind
             try:
-                self._found.saved.append(reload.save(subject, stem, scratch, session.events, kind))
+                self._found.saved.append(reload.save(subject, stem, scratch, session.hooks, kind))
             except reload.Unchecked as early:
                 self._found.unsaved.append(early.check)
 

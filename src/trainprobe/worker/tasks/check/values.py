@@ -1,10 +1,9 @@
-"""Walking nested values, and small measurements of tensors."""
+"""Small measurements of tensors."""
 
 import ctypes
-import dataclasses
 import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,47 +13,6 @@ from trainprobe.worker.devices.base import local_part
 
 NARROW = (torch.float16, torch.bfloat16)
 _SAMPLE = 32
-
-
-def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Everything in a nesting of mappings, sequences and dataclasses, with its dotted path."""
-    items = _items(value)
-    if items is None:
-        yield path, value
-    for key, item in items or ():
-        yield from leaves(item, f"{path}.{key}" if path else str(key))
-
-
-def tensors(value: Any) -> dict[str, torch.Tensor]:
-    return {path: leaf for path, leaf in leaves(value) if isinstance(leaf, torch.Tensor)}
-
-
-def mapped(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """The same nesting with every tensor changed, in the order of `leaves`."""
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    items = _items(value)
-    if items is None or not tensors(value):
-        return value
-    changed = {key: mapped(change, item) for key, item in items}
-    if dataclasses.is_dataclass(value):
-        return type(value)(**changed)  # type: ignore[misc]
-    if isinstance(value, Mapping):
-        kind: Any = type(value) if hasattr(value, "to") else dict
-        return kind(changed)
-    if hasattr(value, "_fields"):
-        return type(value)(*changed.values())
-    return type(value)(changed.values())
-
-
-def _items(value: Any) -> list[tuple[Any, Any]] | None:
-    if isinstance(value, Mapping):
-        return list(value.items())
-    if isinstance(value, list | tuple):
-        return list(enumerate(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(f.name, getattr(value, f.name)) for f in dataclasses.fields(value) if f.init]
-    return None
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

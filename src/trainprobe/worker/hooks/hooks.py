@@ -1,4 +1,4 @@
-"""Tells listeners when the program calls a model, runs backward or steps an optimizer."""
+"""Patches torch once, and tells listeners when the program calls a model or trains it."""
 
 import functools
 import os
@@ -15,61 +15,61 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from trainprobe.worker.observe.places import Places
-from trainprobe.worker.tasks.check.values import tensors
+from trainprobe.worker.hooks.listener import Listener
+from trainprobe.worker.hooks.places import Places
+from trainprobe.worker.nesting import first_tensor
+
+# Given a model and a function that runs it as the program asked, returns the output.
+AroundModel = Callable[[nn.Module, Callable[[], Any]], Any]
+
+_MOVES = ("to", "cuda", "xpu", "to_empty", "half", "bfloat16", "float")
 
 
-class Listener:
-    """Its methods run without gradients, and what they do raises no further events."""
-
-    def called(self, model: nn.Module, args: Any, kwargs: Any, with_gradients: bool) -> None:
-        """A module is about to run, and no other module is calling it."""
-
-    def returned(self, module: nn.Module, output: Any) -> None:
-        """Any module has run with gradients."""
-
-    def backward_began(self, loss: torch.Tensor | None) -> None:
-        """`loss` is as it was before any GradScaler."""
-
-    def backward_ended(self) -> None:
-        pass
-
-    def stepping(self, optimizer: Optimizer) -> None:
-        """The gradients are final, and the weights have not moved yet."""
-
-    def stepped(self, optimizer: Optimizer) -> None:
-        pass
-
-    def skipped(self, optimizer: Optimizer, scale: float) -> None:
-        """A GradScaler found an overflow and left the step out."""
+class _Thread(threading.local):
+    busy = False  # trainprobe's own code is running
 
 
-class Events:
-    def __init__(self, on_error: Callable[[BaseException], NoReturn]) -> None:
-        self.listeners: list[Listener] = []
+class Hooks:
+    """An exception in a listener goes to `on_error`, so that it never passes for the program's."""
+
+    def __init__(self, on_error: Callable[[Exception], NoReturn], threads: bool = False) -> None:
         self.places = Places()
+        self.thread = _Thread()
+        self.around_models: list[AroundModel] = []  # the last is the outermost
         self.backwards = 0
         self.in_backward = 0
-        self.busy = False  # a listener is running
+        self.module_calls = 0
         self.overhead = 0.0  # seconds spent in listeners
+        self._methods: dict[str, list[Callable[..., None]]] = {}
         self._on_error = on_error
+        self._threads = threads  # whether models that other threads call count too
         self._pid = os.getpid()
         self._undo: list[Callable[[], Any]] = []
         self._stepping: set[int] = set()
         self._steps = 0
+        self._overflowed = False
         self._unscaled: torch.Tensor | None = None
+
+    def listen(self, *listeners: Listener) -> None:
+        for listener in listeners:
+            for event, default in vars(Listener).items():
+                if callable(default) and getattr(type(listener), event) is not default:
+                    self._methods.setdefault(event, []).append(getattr(listener, event))
 
     def install(self) -> None:
         self.replace(nn.Module, "__call__", self._call)
         self.replace(torch.autograd, "backward", self._backward)
         self.replace(torch.amp.GradScaler, "scale", self._scale)
         self.replace(torch.amp.GradScaler, "step", self._scaled_step)
+        self.replace(Optimizer, "add_param_group", self._add_group)
+        for name in _MOVES:
+            self.replace(nn.Module, name, self._move)
         self._undo.append(register_optimizer_step_pre_hook(self._before_step).remove)
         self._undo.append(register_optimizer_step_post_hook(self._after_step).remove)
 
     def remove(self) -> None:
         """Put torch back as it was. The exporters must not meet these patches."""
-        self.listeners = []
+        self._methods = {}
         while self._undo:
             self._undo.pop()()
 
@@ -79,7 +79,7 @@ class Events:
 
         @functools.wraps(original)
         def replacement(*args: Any, **kwargs: Any) -> Any:
-            if self.busy or os.getpid() != self._pid:
+            if self._is_deaf():
                 return original(*args, **kwargs)
             return around(original, *args, **kwargs)
 
@@ -96,49 +96,80 @@ class Events:
 
         self.replace(kind, "forward", forward)
 
+    def is_inside_step(self) -> bool:
+        """Whether a model or a backward pass is running."""
+        return bool(self.places.calls.names or self.in_backward)
+
     def emit(self, event: str, *details: Any) -> None:
-        began, self.busy = time.perf_counter(), True
+        if not (methods := self._methods.get(event)):
+            return
+        began, self.thread.busy = time.perf_counter(), True
         try:
             with torch.no_grad():
-                for listener in self.listeners:
-                    getattr(listener, event)(*details)
-        except Exception as error:  # it must not pass for the program's own
+                for method in methods:
+                    method(*details)
+        except Exception as error:
             self._on_error(error)
         finally:
-            self.busy = False
+            self.thread.busy = False
             self.overhead += time.perf_counter() - began
 
+    def _is_deaf(self) -> bool:
+        return self.thread.busy or os.getpid() != self._pid
+
     def _call(self, call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self.in_backward or threading.current_thread() is not threading.main_thread():
+        if not self._threads and threading.current_thread() is not threading.main_thread():
             return call(module, *args, **kwargs)
+        if self.is_inside_step():
+            return self._run(call, module, args, kwargs)
+        run: Callable[[], Any] = functools.partial(self._run_model, call, module, args, kwargs)
+        for around in self.around_models:
+            run = functools.partial(around, module, run)
+        return run()
+
+    def _run_model(self, call: Any, model: nn.Module, args: Any, kwargs: Any) -> Any:
+        self.places.learn(model)
+        self.emit("called", model, args, kwargs, torch.is_grad_enabled())
+        output = self._run(call, model, args, kwargs)
+        self.emit("finished", model)
+        return output
+
+    def _run(self, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self.module_calls += 1
         names = self.places.calls.names
-        if not names:
-            self.places.learn(module)
-            self.emit("called", module, args, kwargs, torch.is_grad_enabled())
         names.append(self.places.name_of(module))
         try:
             output = call(module, *args, **kwargs)
-            if torch.is_grad_enabled():
+            if torch.is_grad_enabled() and not self.in_backward:
                 self.emit("returned", module, output)
         finally:
             names.pop()
         return output
 
-    def _backward(self, backward: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _move(self, move: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return move(model, *args, **kwargs)
+        finally:
+            self.emit("moved", model)
+
+    def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self.in_backward:  # reentrant checkpointing
-            return backward(outputs, *args, **kwargs)
-        loss, self._unscaled = self._unscaled, None
-        self.emit("backward_began", _first(outputs) if loss is None else loss)
+            return backward(tensors, *args, **kwargs)
+        unscaled, self._unscaled = self._unscaled, None
+        self.emit("backward_began", first_tensor([unscaled, tensors]))
+        del unscaled  # or it would count towards the peak
+        ending = "backward_failed"
         self.in_backward += 1
         try:
-            backward(outputs, *args, **kwargs)
+            backward(tensors, *args, **kwargs)
+            self.backwards += 1
+            ending = "backward_ended"
         finally:
             self.in_backward -= 1
-        self.backwards += 1
-        self.emit("backward_ended")
+            self.emit(ending)
 
     def _scale(self, scale: Any, scaler: Any, outputs: Any) -> Any:
-        self._unscaled = _first(outputs)
+        self._unscaled = first_tensor(outputs)
         return scale(scaler, outputs)
 
     def _scaled_step(self, step: Any, scaler: Any, optimizer: Any, *args: Any, **rest: Any) -> Any:
@@ -148,9 +179,16 @@ class Events:
             self.emit("skipped", optimizer, scaler.get_scale())
         return result
 
+    def _add_group(self, add: Any, optimizer: Optimizer, param_group: Any) -> None:
+        add(optimizer, param_group)
+        self.emit("grouped", optimizer)
+
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        overflow = getattr(optimizer, "found_inf", None)  # fused optimizers skip by themselves
-        if self.busy or os.getpid() != self._pid or (overflow is not None and bool(overflow)):
+        if self._is_deaf():
+            return None
+        self.emit("step_began", optimizer)
+        self._overflowed = bool(getattr(optimizer, "found_inf", None))
+        if self._overflowed:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
@@ -173,10 +211,9 @@ class Events:
             self.emit("stepping", optimizer)
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._is_deaf():
+            return
         if id(optimizer) in self._stepping:
             self._stepping.remove(id(optimizer))
             self.emit("stepped", optimizer)
-
-
-def _first(outputs: Any) -> torch.Tensor | None:
-    return next(iter(tensors(outputs).values()), None)
+        self.emit("step_ended", optimizer, self._overflowed)
