@@ -51,7 +51,7 @@ def command(
         result = fit_result(assessments)
         delivery.show(describe_fit(result))
         if not no_advice:
-            advise_all(runner, assessments, epochs)
+            result.results = advise_all(runner, assessments, epochs)
     delivery.show(describe_remedies(result))
     if snapshot is not None and (data := pickled_snapshot(assessments[0])):
         write(snapshot, data)

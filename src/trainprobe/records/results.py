@@ -5,16 +5,22 @@ import importlib
 import json
 import math
 import re
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
+
+from typing_extensions import Self
+
+from trainprobe.records.notices import Notice
 
 SCHEMA = 1
 
 _NUMBERS = re.compile(r"\[\n([\s\d.,e+-]+)\]")  # a list of them goes on one line
 
-Verdict = Literal["fits", "tight", "oom", "unknown"]
+Verdict = Literal["fits", "tight", "unknown", "oom"]  # from the best to the worst
 PeakPhase = Literal["setup", "forward", "backward", "optimizer", "evaluation"]
 Bound = Literal["compute", "memory", "launch"]
+
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 
 
 @dataclass
@@ -147,6 +153,17 @@ class Fit:
     traceback: str = ""
     output: str = ""
 
+    @property
+    def severity(self) -> int:
+        """The one ranking of verdicts: 0 for fits, and more for each worse one."""
+        return VERDICTS.index(self.verdict)
+
+    def warned(self, *notices: Notice) -> Self:
+        return replace(self, warnings=[*self.warnings, *notices])
+
+    def assuming(self, *notices: Notice) -> Self:
+        return replace(self, assumptions=[*self.assumptions, *notices])
+
 
 @dataclass(kw_only=True)
 class Result:
@@ -193,7 +210,8 @@ class FitResult(Result):
 
     @property
     def exit_status(self) -> int:
-        return status_of([fit.verdict for fit in self.results])
+        worst = max(self.results, key=lambda fit: fit.severity)
+        return {"oom": 1, "unknown": 3}.get(worst.verdict, 0)
 
 
 def _formats() -> Any:
@@ -208,7 +226,3 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def status_of(verdicts: list[Verdict]) -> int:
-    return 1 if "oom" in verdicts else 3 if "unknown" in verdicts else 0

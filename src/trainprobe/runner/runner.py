@@ -1,6 +1,7 @@
 """Running trials in worker processes, and leaving nothing behind."""
 
 import contextlib
+import logging
 import os
 import pickle
 import shutil
@@ -17,11 +18,14 @@ from trainprobe.records.trial import Task, Trial
 from trainprobe.runner.connection import Connection
 from trainprobe.runner.environment import worker_environment
 from trainprobe.runner.follow import Listener, Watch
+from trainprobe.runner.targets import command_line
+from trainprobe.units import format_duration
 from trainprobe.worker.channel import Mailbox, Request
 from trainprobe.worker.preload import Preloads, plan_imports
 from trainprobe.worker.protect import guard
 from trainprobe.worker.server import remove_root
 
+_log = logging.getLogger(__name__)
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
@@ -43,6 +47,7 @@ class Runner:
         self._servers: dict[str | None, Connection] = {}
         self._lock = threading.Lock()
         self._pid = os.getpid()
+        self._count = 0
 
     def __enter__(self) -> "Runner":
         # Elsewhere, and after SIGKILL, the servers notice that we are gone and clean up.
@@ -68,9 +73,17 @@ class Runner:
         """A scratch that several trials can share, to see each other's files."""
         return self._new_folder("scratch-")
 
-    def run(self, trial: Trial[Task[Findings]], *, scratch: Path | None = None) -> Record[Findings]:
+    def run(
+        self,
+        trial: Trial[Task[Findings]],
+        *,
+        why: str = "for its findings",
+        scratch: Path | None = None,
+    ) -> Record[Findings]:
         """Whatever happens to the program becomes the record's ending. Raises UsageError."""
         with self._lock, contextlib.ExitStack() as cleanup:
+            self._count += 1
+            _log.info("Trial %d, %s: %s", self._count, why, _summary(trial))
             if scratch is None:
                 scratch = self.new_scratch()
                 cleanup.callback(guard.remove, scratch)
@@ -78,6 +91,9 @@ class Runner:
             cleanup.callback(shutil.rmtree, mailbox, ignore_errors=True)
             record = self._run(trial, scratch, mailbox)
             record.redirected = list(guard.redirected(scratch))
+            took = format_duration(record.seconds)
+            ending = record.ending + (f" ({record.detail})" if record.detail else "")
+            _log.info("Trial %d took %s: %s", self._count, took, ending)
         if record.ending == "usage":
             raise UsageError(record.detail)
         return record
@@ -138,3 +154,9 @@ class Runner:
         self._close()
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
+
+
+def _summary(trial: Trial[Any]) -> str:
+    where = f"a virtual {trial.gpu.name}" if trial.gpu else trial.device
+    ranks = f", rank {trial.world.rank} of {trial.world.size}" if trial.world and trial.gpu else ""
+    return f"{command_line(trial.target)} on {where}{ranks}"

@@ -77,7 +77,7 @@ def run(runner, tmp_path_factory):
         trial = Where(gpu, memory=memory).trials(target)[0]
         assessment = assess(runner, replace(trial, environment=environment or {}))
         if advice:
-            advise(runner, assessment)
+            assessment = replace(assessment, fit=advise(runner, assessment))
         return assessment
 
     return run
@@ -146,7 +146,7 @@ def test_expandable_segments(runner, script, trial):
         larger = torch.empty(1100 << 20, dtype=torch.uint8, device="cuda")
     """)
     assessment = assess(runner, trial("train.py", "2GiB"))
-    advise(runner, assessment)
+    assessment = replace(assessment, fit=advise(runner, assessment))
     by_hand = assess(runner, replace(assessment.trial, environment=EXPANDABLE))
     assert keeps_promise(assessment.fit, "expandable-segments", by_hand).verdict == "fits"
 

@@ -57,7 +57,7 @@ def test_a_search_times_only_its_answer_and_without_the_tracker(script, runner, 
             optimizer.step()
         """)
     asked, run = [], runner.run
-    monkeypatch.setattr(runner, "run", lambda trial: asked.append(trial) or run(trial))
+    monkeypatch.setattr(runner, "run", lambda trial, why: asked.append(trial) or run(trial))
     trials = Where(device="cpu").trials(make_target(f"{name} :batch:"))
     (answer,) = search_all(runner, trials, Limits(max=4)).results
     assert answer.step_seconds == approx(0.001)

@@ -11,11 +11,13 @@ from trainprobe.commands.options.setup import Settings, TargetLike, Where, check
 from trainprobe.commands.options.worlds import Counts
 from trainprobe.commands.search import accumulation, reach
 from trainprobe.commands.search.search import REAL_SHARE, Limits, Search, search
-from trainprobe.commands.speed.timed import add_timing
+from trainprobe.commands.speed.timed import timed
 from trainprobe.commands.verdict.assess import about, assess
 from trainprobe.commands.verdict.ranks import global_batch
+from trainprobe.commands.verdict.ruling import undecided
 from trainprobe.errors import UsageError
 from trainprobe.records.batch import Batch, BatchResult, SizeTrial
+from trainprobe.records.notices import Notice
 from trainprobe.records.results import Fit
 from trainprobe.records.trial import Target, Trial
 from trainprobe.records.world import World
@@ -89,8 +91,8 @@ def search_all(
     target = trials[0].target
     searches = [_search_ranks(runner, trial, limits, epochs) for trial in trials]
     for found in searches:
-        if found.chosen is not None:
-            add_timing(runner, found.chosen)
+        if found.size and found.chosen:
+            found.assessments[found.size] = timed(runner, found.chosen)
     records = [each.record for found in searches for each in found.assessments.values()]
     answers = [answer(found, target, limits) for found in searches]
     return BatchResult(results=answers, **about(target, records))
@@ -124,13 +126,12 @@ def answer(found: Search, target: Target, limits: Limits) -> Batch:
         figures = each.fit.verdict, each.fit.peak_device_bytes
         result.trials.append(SizeTrial(size, *figures, note, each.fit.samples_per_second))
     if fit.basis == "measured" and limits.fraction > REAL_SHARE:
-        result.assumptions.append(
-            f"Sizes were held to {REAL_SHARE:.0%} of the memory, since real runs vary."
-        )
+        text = f"Sizes were held to {REAL_SHARE:.0%} of the memory, since real runs vary."
+        result.assumptions.append(Notice("capacity", text))
     if found.size is not None:
         _add_use(result, found, target, limits)
     elif found.limited_by in ("error", "no-effect"):
-        result.verdict, result.reason = "unknown", result.reason or result.limit
+        return undecided(result, result.reason or result.limit)
     return result
 
 
@@ -178,7 +179,7 @@ def _add_use(result: Batch, found: Search, target: Target, limits: Limits) -> No
     follows = any(n == seen for n, seen in given.items()) and len({*given.values()}) > 1
     if follows and given.get(size, size) < size:
         short = f"At {size}, the model was given a batch of only {given[size]}."
-        result.warnings = [*result.warnings, short]
+        result.warnings = [*result.warnings, Notice("batch", short)]
     if found.limited_by == "error" and found.obstacle:
         result.traceback = found.assessments[found.obstacle].fit.traceback
 

@@ -149,7 +149,7 @@ def _run(runner: Runner, trial: Trial[Bench]) -> Record[BenchFindings]:
     order = trial.task
     finished = BenchFindings()
     while True:
-        record = runner.run(trial.doing(order))
+        record = runner.run(trial.doing(order), why="to time the modes")
         found = record.findings = record.findings or BenchFindings()
         found.contests[:0], found.warnings[:0] = finished.contests, finished.warnings
         found.assumptions[:0] = finished.assumptions

@@ -56,7 +56,7 @@ def calibration_trial(device: str | None, quick: bool) -> Trial[Calibrate]:
 def measure_into(
     path: Path, runner: Runner, trial: Trial[Calibrate], force: bool
 ) -> CalibrateResult:
-    record = runner.run(trial)
+    record = runner.run(trial, why="to measure the device")
     result = CalibrateResult(environment=about(_TARGET, [record])["environment"])
     found = record.findings
     if found is None:

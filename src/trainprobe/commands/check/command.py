@@ -147,7 +147,7 @@ def _train(runner: Runner, question: Question) -> tuple[Trial[Train], Path, Reco
     trial, tried = question.trial, []
     while True:
         scratch = runner.new_scratch()
-        record = runner.run(trial, scratch=scratch)
+        record = runner.run(trial, why="to check its training", scratch=scratch)
         tried.append((trial, scratch, record))
         other = devices.instead(trial, record) if question.movable else None
         if other is None:
@@ -158,7 +158,8 @@ def _train(runner: Runner, question: Question) -> tuple[Trial[Train], Path, Reco
 
 
 def _add_origin(runner: Runner, trial: Trial[Train], trace_from: int, finite: Check) -> None:
-    origin = runner.run(trial.doing(Trace(trial.task.seed, trace_from))).findings
+    traced = trial.doing(Trace(trial.task.seed, trace_from))
+    origin = runner.run(traced, why="to find where values stop being finite").findings
     if origin is not None and (finite.status == "fail" or not origin.is_overflow):
         if finite.status == "pass":
             finite.detail = "The GradScaler skipped the last steps, and not for their scale."
@@ -175,7 +176,7 @@ def _reload(
     load = LoadSaved(trial.task.seed, tuple(found.saved), str(scratch), longest=found.longest)
     # Other seeds show what the checkpoint lacks, unless they give the model another shape.
     for task in (replace(load, seed=load.seed + 1, shift_seeds=True), load):
-        record = runner.run(trial.doing(task))
+        record = runner.run(trial.doing(task), why="to load the trained models")
         reloaded = record.findings or Reloaded()
         if all(saved.stem in reloaded.differences for saved in found.saved):
             break

@@ -69,7 +69,8 @@ class _Runs:
             # A real new process would not draw the same numbers, unless the program sees to it.
             settings = replace(settings, seed=settings.seed + 1)
             target = replace(target, args=(*target.args, *self._words))
-        return self._runner.run(replace(trial, target=target, task=settings), scratch=scratch)
+        trial = replace(trial, target=target, task=settings)
+        return self._runner.run(trial, why=f"for the {settings.role} run", scratch=scratch)
 
     def interrupt(self, at: int, straight: StateHistory, ended: bool) -> Check:
         scratch, last = self._runner.new_scratch(), max(straight.snapshots)

@@ -4,33 +4,34 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from trainprobe.commands.fit.remedies import REMEDIES, VERDICTS, Case, Tested
+from trainprobe.commands.fit.remedies import REMEDIES, Case, Tested
 from trainprobe.commands.verdict.assess import Assessment, assess
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpu
-from trainprobe.records.results import Remedy
+from trainprobe.records.results import Fit, Remedy
 from trainprobe.runner.runner import Runner
 
 _SECONDS = 120.0  # for each GPU; no further remedy is begun after this
 
 
-def advise_all(runner: Runner, assessments: list[Assessment], epochs: float | None) -> None:
+def advise_all(runner: Runner, assessments: list[Assessment], epochs: float | None) -> list[Fit]:
     """Once for each card: with several counts of it, for the last, and only if none fits."""
     fitting = {each.fit.gpu for each in assessments if each.fit.verdict == "fits"}
-    for gpu, assessment in {each.fit.gpu: each for each in assessments}.items():
-        if gpu not in fitting:
-            advise(runner, assessment, epochs)
+    last = {each.fit.gpu: each for each in assessments if each.fit.gpu not in fitting}
+    return [
+        advise(runner, each, epochs) if each is last.get(each.fit.gpu) else each.fit
+        for each in assessments
+    ]
 
 
-def advise(runner: Runner, assessment: Assessment, epochs: float | None = None) -> None:
-    """Fill in the remedies of the assessment's fit, if it needs any."""
+def advise(runner: Runner, assessment: Assessment, epochs: float | None = None) -> Fit:
+    """The assessment's fit with its remedies, if it needs any."""
     fit = assessment.fit
     if fit.verdict not in ("oom", "tight"):
-        return
+        return fit
     base = assessment if assessment.trial.gpu else _simulated(runner, assessment, epochs)
     if base is None:
-        fit.advice.append("Remedies are simulated. To see them, name a card with --gpu.")
-        return
+        return replace(fit, advice=["Remedies are simulated. To see them, name a card with --gpu."])
     case, deadline = Case(runner, base, epochs), time.monotonic() + _SECONDS
     helped: dict[str, Tested] = {}
     late = []
@@ -43,12 +44,11 @@ def advise(runner: Runner, assessment: Assessment, epochs: float | None = None) 
     if here and not any(_fits(tested) for tested in here.values()):
         helped |= _combined(case, here, deadline)
     ranked = sorted(helped.items(), key=lambda item: _rank(item[1].assessment, base))
-    fit.remedies = [_remedy(name, tested) for name, tested in ranked]
-    fit.advice += case.notes
     if late:
-        fit.advice.append(f"Not tried, as it was taking long: {', '.join(late)}.")
+        case.notes.append(f"Not tried, as it was taking long: {', '.join(late)}.")
     elif not helped:
-        fit.advice.append("None of the remedies that trainprobe knows helps.")
+        case.notes.append("None of the remedies that trainprobe knows helps.")
+    return replace(fit, remedies=[_remedy(*each) for each in ranked], advice=case.notes)
 
 
 def _attempt(remedy: Callable[[Case], Tested | None], case: Case) -> Tested | None:
@@ -97,7 +97,7 @@ def _fits(tested: Tested) -> bool:
 
 def _rank(after: Assessment, before: Assessment) -> tuple[int, bool, int]:
     elsewhere = not _is_same_hardware(after, before)
-    return VERDICTS.index(after.fit.verdict), elsewhere, after.fit.peak_device_bytes or 0
+    return after.fit.severity, elsewhere, after.fit.peak_device_bytes or 0
 
 
 def _remedy(name: str, tested: Tested) -> Remedy:

@@ -42,9 +42,10 @@ def fit(
     trials = where.trials(make_target(target, args, set))
     with Runner() as runner:
         assessments = assess_all(runner, trials, epochs, cpus)
+        result = fit_result(assessments)
         if advice:
-            advise_all(runner, assessments, epochs)
-        return fit_result(assessments)
+            result.results = advise_all(runner, assessments, epochs)
+        return result
 
 
 def assess_all(

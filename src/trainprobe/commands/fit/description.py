@@ -24,8 +24,8 @@ _LISTED = 3
 def describe_fit(result: FitResult) -> Iterator[Block]:
     """Without the remedies, which take longer and follow it."""
     fits = result.results
-    order = ("unknown", "oom", "tight", "fits")
-    detailed = min(fits, key=lambda fit: order.index(fit.verdict))
+    # A run without a verdict has the most to explain.
+    detailed = max(fits, key=lambda fit: (fit.verdict == "unknown", fit.severity))
     yield from map(headline, fits)
     yield from scaling(fits, result.fewest_cards)
     if len(fits) > 1 and detailed.breakdown_bytes:

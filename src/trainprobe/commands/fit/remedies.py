@@ -16,8 +16,6 @@ from trainprobe.records.world import COLLECTIVE, World
 from trainprobe.runner.runner import Runner
 from trainprobe.worker.jobs.flags import library_of, parse_flags
 
-VERDICTS = ("fits", "tight", "oom", "unknown")  # from the best
-
 _WORTHWHILE = 0.97  # of the old peak, for a change that does not improve the verdict
 _NEAR_PEAK = 0.9
 _FRAGMENTED = 0.03
@@ -55,7 +53,9 @@ class Case:
         """None if the changed program fails, or is no better off."""
         after = assess(self.runner, trial, self.epochs)
         old, new = self.base.fit, after.fit
-        gain = VERDICTS.index(old.verdict) - VERDICTS.index(new.verdict)
+        if new.verdict == "unknown":
+            return None
+        gain = old.severity - new.severity
         before, now = old.peak_device_bytes, new.peak_device_bytes
         smaller = before and now and now < _WORTHWHILE * before
         return Tested(change, after) if gain > 0 or (gain == 0 and smaller) else None

@@ -8,9 +8,10 @@ from trainprobe.commands.plan.options import PlanOptions
 from trainprobe.commands.plan.schedule import Shape, schedule_of, shape_of
 from trainprobe.commands.search import reach
 from trainprobe.commands.search.search import Limits, search
-from trainprobe.commands.speed.timed import add_timing, with_loader_timing
+from trainprobe.commands.speed.timed import timed, with_loader_timing
 from trainprobe.commands.verdict.assess import Assessment, assess
 from trainprobe.commands.verdict.judge import judge
+from trainprobe.commands.verdict.ruling import undecided, with_memory_of
 from trainprobe.records.activity import Activity
 from trainprobe.records.record import activity_of
 from trainprobe.records.results import Fit
@@ -19,12 +20,6 @@ from trainprobe.runner.runner import Runner
 from trainprobe.runner.startup import import_seconds
 
 _SLOWER_SIZES = 2  # to try, on the way down from the largest, before giving up on smaller ones
-_MEMORY_FIELDS = (
-    "verdict", "reason", "peak_allocated_bytes", "peak_reserved_bytes", "peak_device_bytes",
-    "peak_device_range_bytes", "headroom_bytes", "needed_bytes", "oom_line", "peak_phase",
-    "breakdown_bytes", "growth",
-)  # fmt: skip
-_GROWTH = "Memory grows"
 
 
 @dataclass
@@ -62,11 +57,7 @@ class Candidate:
         fit, record = self.assessment.fit, self.assessment.record
         activity = _resized(activity_of(record), batches, work.epochs)
         new = judge(self.assessment.trial, replace(record, findings=activity), None, work.epochs)
-        if fit.verdict == "oom" and new.verdict == "tight":  # the run may have had no limit
-            return fit
-        warnings = [text for text in fit.warnings if not text.startswith(_GROWTH)]
-        warnings += [text for text in new.warnings if text.startswith(_GROWTH)]
-        return replace(fit, warnings=warnings, **{f: getattr(new, f) for f in _MEMORY_FIELDS})
+        return with_memory_of(fit, new)
 
 
 def find_candidates(
@@ -138,10 +129,11 @@ def _epochs_run(assessment: Assessment) -> int:
 def _add_schedule(
     runner: Runner, found: Candidate, cpus: int | None, timing: TimingOptions
 ) -> None:
-    trial, fit = found.assessment.trial, found.assessment.fit
-    if fit.verdict == "unknown" and not fit.growth:
+    if found.assessment.fit.verdict == "unknown" and not found.assessment.fit.growth:
         return
-    if (activity := add_timing(runner, found.assessment, cpus, timing)) is None:
+    found.assessment = timed(runner, found.assessment, cpus, timing)
+    trial, fit, activity = found.assessment.trial, found.assessment.fit, found.assessment.timed
+    if activity is None:
         return
     shape = shape_of(activity)
     samples = shape.loader.samples if shape and shape.loader else None
@@ -159,9 +151,7 @@ def _add_schedule(
 
 
 def _refuse(found: Candidate, reason: str) -> None:
-    fit = found.assessment.fit
-    if fit.verdict != "oom":
-        fit.verdict, fit.reason = "unknown", reason
+    found.assessment = replace(found.assessment, fit=undecided(found.assessment.fit, reason))
 
 
 def _sample_seconds(candidate: Candidate) -> float:

@@ -8,6 +8,8 @@ from trainprobe.commands.plan.candidates import Candidate
 from trainprobe.commands.plan.options import PlanOptions, no_length
 from trainprobe.commands.speed.seconds import Parts, Seconds
 from trainprobe.commands.verdict.ranks import global_batch
+from trainprobe.commands.verdict.ruling import outgrown, undecided
+from trainprobe.records.notices import Notice
 from trainprobe.records.plan import Cell, Plan, Rank, Stage
 from trainprobe.records.results import Fit
 from trainprobe.records.wording import count
@@ -15,7 +17,6 @@ from trainprobe.runner.targets import command_line
 from trainprobe.units import format_duration
 
 _ORDER = ("startup", "stages", "training", "input", "validation", "saving", "other", "finish")
-_VERDICTS = ("fits", "tight", "unknown", "oom")
 
 
 class Option(NamedTuple):
@@ -102,7 +103,9 @@ class Planner:
             in_time = most_work(schedule, self._training_seconds, samples, epochs)
             plan.limited_by = "time" if in_time == work else "memory"
         if plan.limited_by == "memory":
-            plan.warnings.append("Growing memory limits this plan before time does.")
+            plan = plan.warned(
+                Notice("growth", "Growing memory limits this plan before time does.")
+            )
         settings = {"samples": work.samples, "batch_size": plan.batch_size, "epochs": work.epochs}
         if candidate.shape and candidate.shape.counts_steps and plan.batches:
             settings["steps"] = plan.batches
@@ -130,15 +133,14 @@ class Planner:
             (each, each.fit_for(least[id(each)]) if id(each) in least else each.assessment.fit)
             for each in self.candidates
         ]
-        candidate, fit = min(fits, key=lambda pair: _VERDICTS.index(pair[1].verdict))
+        candidate, fit = min(fits, key=lambda pair: pair[1].severity)
         plan = Plan(**vars(fit))
         plan.batch_size = candidate.batch_size
-        if fit.verdict == "fits" and candidate.most_epochs:
-            plan.verdict = "oom"
-            plan.reason = f"Its memory grows, and lasts for {candidate.most_epochs} epochs."
+        if most := candidate.most_epochs:
+            plan = outgrown(plan, f"Its memory grows, and lasts for {most} epochs.")
         if plan.verdict == "fits":  # it ran, but could not be timed
-            plan.verdict, plan.reason = "unknown", "The program gave no steps to time."
-        elif plan.verdict != "unknown":
+            return undecided(plan, "The program gave no steps to time.")
+        if plan.verdict != "unknown":
             plan.fits_budget, plan.epochs, plan.limited_by = False, 0, "memory"
         return plan
 
@@ -159,9 +161,8 @@ class Planner:
             plan.as_written_seconds = written.likely + self.staging.likely
         plan.cost = self.cost(fit, total.likely)
         plan.command_line = command_line(candidate.assessment.trial.target)
-        plan.warnings = [*fit.warnings, *schedule.notes]
-        plan.assumptions = [*fit.assumptions, *self._assumptions(option)]
-        return plan
+        plan = plan.warned(*(Notice("time", text) for text in schedule.notes))
+        return plan.assuming(*(Notice("time", text) for text in self._assumptions(option)))
 
     def _assumptions(self, option: Option) -> list[str]:
         fit, known = option.candidate.assessment.fit, option.schedule.samples
@@ -206,13 +207,11 @@ def rank(planners: list[Planner], plans: list[Plan]) -> list[Rank]:
 def _cell(samples: int | None, candidate: Candidate, option: Option | None) -> Cell:
     if option is None:
         return Cell(samples, candidate.batch_size, candidate.assessment.fit.verdict)
-    total, verdict = option.time.total, candidate.fit_for(option.work).verdict
-    if verdict == "fits" and not candidate.has_room(option.work):
-        verdict = "oom"
+    total, fit = option.time.total, candidate.fit_for(option.work)
     return Cell(
         samples=option.work.samples,
         batch_size=candidate.batch_size,
-        verdict=verdict,
+        verdict=(fit if candidate.has_room(option.work) else outgrown(fit)).verdict,
         fits=option.fits,
         epochs=option.work.epochs,
         total_seconds=total.likely,

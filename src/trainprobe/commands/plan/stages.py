@@ -20,7 +20,7 @@ def time_stage(
         timeout=like.timeout,
         task=TimeStage(min(seconds, like.timeout / 10)),
     )
-    record = runner.run(trial)
+    record = runner.run(trial, why="to time a stage")
     run = record.findings
     if run is None:
         raise UsageError(

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainprobe.records.comparison import Change, Unit
-from trainprobe.records.results import Fit, Result
+from trainprobe.records.results import VERDICTS, Fit, Result
 from trainprobe.records.wording import gpu_label
 
 Figures = dict[tuple[str, str], tuple[Unit, Any]]  # by subject and name
 
 _NOTABLE = 0.01
 _NOTABLE_BYTES = 1 << 20
-_BEST_FIRST = ("fits", "pass", "ok", "tight", "skip", "unknown", "oom", "fail")
+_GOOD = ("fits", "pass", "ok")
+_BEST_FIRST = ("pass", "skip", "ok", *VERDICTS, "fail")  # of checks, a bench's rows and fits
 _MORE_IS_BETTER = ("largest batch", "epochs")
 
 
@@ -75,7 +76,7 @@ def _differs(unit: Unit, before: Any, after: Any) -> bool:
 
 def _is_worse(name: str, before: Any, after: Any) -> bool:
     if before is None or after is None:
-        return after not in _BEST_FIRST[:3]
+        return after not in _GOOD
     if isinstance(after, str):
         ranks = [
             _BEST_FIRST.index(x) if x in _BEST_FIRST else len(_BEST_FIRST) for x in (before, after)

@@ -3,10 +3,13 @@
 from dataclasses import replace
 
 from trainprobe.commands.options.placeholder import with_flag
+from trainprobe.records.notices import Notice
 from trainprobe.records.trial import Trial
 from trainprobe.worker.jobs.flags import parse_flags
 
-ASSUMPTION = "Accumulation was run over two batches, since further ones only repeat the second."
+ASSUMPTION = Notice(
+    "batch", "Accumulation was run over two batches, since further ones only repeat the second."
+)
 
 
 def accumulating(trial: Trial, steps: int) -> Trial:

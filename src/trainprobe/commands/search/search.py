@@ -11,6 +11,7 @@ from trainprobe.commands.search.accumulation import accumulating
 from trainprobe.commands.search.sizes import Outcome, Probe, bracket, next_size
 from trainprobe.commands.verdict.assess import Assessment, assess
 from trainprobe.commands.verdict.judge import judge
+from trainprobe.commands.verdict.ruling import with_capacity
 from trainprobe.errors import UsageError
 from trainprobe.records.activity import Activity
 from trainprobe.records.batch import Limit
@@ -139,7 +140,8 @@ class _Searcher:
             else:
                 trial = replace(trial, explain_oom=size > best * _NEAR)
                 assessment = assess(self._runner, trial, self._epochs)
-                assessment.trial = replace(assessment.trial, explain_oom=True)
+                explained = replace(assessment.trial, explain_oom=True)
+                assessment = replace(assessment, trial=explained)
         except UsageError as error:
             if not self._probes:
                 raise
@@ -226,12 +228,7 @@ class _Searcher:
             return self._measure(trial)
         capped = replace(trial, memory_bytes=self._budget(self._capacity))
         assessment = assess(self._runner, capped, self._epochs)
-        fit = assessment.fit
-        fit.capacity_bytes = self._capacity
-        if fit.verdict in ("fits", "tight"):
-            fit.headroom_bytes = self._capacity - (fit.peak_device_bytes or 0)
-            fit.verdict = "fits" if fit.headroom_bytes >= 0 else "tight"
-        return replace(assessment, trial=trial)
+        return replace(assessment, trial=trial, fit=with_capacity(assessment.fit, self._capacity))
 
 
 def _fell_back(size: int, assessment: Assessment) -> bool:

@@ -1,10 +1,12 @@
 """Whether the data loader or the device sets the pace."""
 
 import statistics
+from dataclasses import replace
 from itertools import pairwise
 
 from trainprobe.commands.speed.seconds import Seconds
 from trainprobe.records.activity import Activity, Feed, Loop
+from trainprobe.records.notices import Notice
 from trainprobe.records.results import Fit, InputPipeline
 from trainprobe.units import format_duration
 
@@ -39,12 +41,18 @@ def fed(step: Seconds, feed: Feed, workers: int, cores: int, cpus: int | None) -
     return step.at_least(loading).at_least(Seconds(high=shared))
 
 
-def add_input(fit: Fit, activity: Activity, cpus: int | None) -> None:
+def sample_rate(activity: Activity, batches: int, seconds: float) -> float | None:
+    """Samples a second on all ranks, if each takes `batches` in that time."""
+    size = activity.batch_size
+    return size * activity.replicas * batches / seconds if size else None
+
+
+def with_input(fit: Fit, activity: Activity, cpus: int | None) -> Fit:
     """Needs the fit's step time."""
     loader = main_loader(activity)
     size = fit.global_batch_size or activity.batch_size
     if loader is None or not (fit.samples_per_second and size):
-        return
+        return fit
     step = size / fit.samples_per_second
     if not loader.workers:
         waits = [b.reading.waited - a.reading.waited for a, b in pairwise(loader.laps)]
@@ -52,11 +60,11 @@ def add_input(fit: Fit, activity: Activity, cpus: int | None) -> None:
     elif feed := feed_of(activity, loader):
         seconds = scaled(feed, loader.workers, activity.cores, cpus or activity.cores)
     else:
-        return
+        return fit
     if not seconds:
-        return
+        return fit
     both = max(seconds, step) if loader.workers else seconds + step
-    fit.input = InputPipeline(
+    found = InputPipeline(
         batch_seconds=seconds,
         workers=loader.workers,
         cpus=cpus or activity.cores,
@@ -65,7 +73,8 @@ def add_input(fit: Fit, activity: Activity, cpus: int | None) -> None:
         samples_per_second=size / both,
     )
     if step / both < _WORTH_SAYING:
-        fit.warnings.append(_advice(fit, fit.input, loader, step / both))
+        fit = fit.warned(Notice("input", _advice(fit, found, loader, step / both)))
+    return replace(fit, input=found)
 
 
 def _advice(fit: Fit, found: InputPipeline, loader: Loop, busy: float) -> str:

@@ -1,11 +1,13 @@
 """The measured step time in an answer from a real device."""
 
 import statistics
+from dataclasses import replace
 from itertools import pairwise
 
-from trainprobe.commands.speed.pipeline import main_loader
+from trainprobe.commands.speed.pipeline import main_loader, sample_rate
 from trainprobe.gpu.timing.step import step_windows
 from trainprobe.records.activity import Activity, Reading
+from trainprobe.records.notices import Notice
 from trainprobe.records.results import Fit
 from trainprobe.ties import quartiles
 
@@ -13,21 +15,20 @@ _ENOUGH = 3  # steps; with more, the earliest is dropped as warm-up too
 _NOISY = 0.25  # the interquartile range, as a share of the median
 
 
-def add_measured_step(fit: Fit, activity: Activity, is_job: bool) -> None:
+def with_measured_step(fit: Fit, activity: Activity, is_job: bool) -> Fit:
     times, batches = step_times(activity, is_job)
     if not times:
-        return
-    fit.step_seconds = median = statistics.median(times)
-    low, _, high = quartiles(times)
-    fit.step_range_seconds = low, high
-    if size := activity.batch_size:
-        fit.samples_per_second = size * activity.replicas * batches / median
+        return fit
+    median, (low, _, high) = statistics.median(times), quartiles(times)
     if len(activity.steps) < 2:
-        fit.warnings.append("Only one step ran, so its time includes the warm-up.")
+        fit = fit.warned(Notice("time", "Only one step ran, so its time includes the warm-up."))
     elif high - low > _NOISY * median:
-        fit.warnings.append(
-            f"The {len(times)} timed steps differ widely. Is something else using the machine?"
-        )
+        text = f"The {len(times)} timed steps differ widely. Is something else using the machine?"
+        fit = fit.warned(Notice("time", text))
+    rate = sample_rate(activity, batches, median)
+    return replace(
+        fit, step_seconds=median, step_range_seconds=(low, high), samples_per_second=rate
+    )
 
 
 def step_times(activity: Activity, is_job: bool) -> tuple[list[float], int]:

@@ -5,11 +5,12 @@ import statistics
 from dataclasses import replace
 from itertools import pairwise
 
-from trainprobe.commands.speed.pipeline import add_input, feed_of, main_loader
-from trainprobe.commands.speed.stopwatch import add_measured_step
+from trainprobe.commands.speed.pipeline import feed_of, main_loader, with_input
+from trainprobe.commands.speed.stopwatch import with_measured_step
 from trainprobe.commands.verdict.assess import Assessment, assess
 from trainprobe.errors import UsageError
 from trainprobe.records.activity import Activity
+from trainprobe.records.notices import Notice
 from trainprobe.records.trial import Observe, TimingOptions, Trial
 from trainprobe.runner.runner import Runner
 
@@ -26,9 +27,8 @@ def assess_timed(
     """Like `assess`, with the measured step and the input pipeline."""
     check_cpus(cpus)
     assessment = assess(runner, with_loader_timing(trial, GLANCE), epochs)
-    add_timing(runner, assessment, cpus)
-    assessment.trial = replace(assessment.trial, task=trial.task)  # for trials made from it
-    return assessment
+    assessment = timed(runner, assessment, cpus)
+    return replace(assessment, trial=assessment.trial.doing(trial.task))  # for trials made from it
 
 
 def check_cpus(cpus: int | None) -> None:
@@ -42,28 +42,29 @@ def with_loader_timing(trial: Trial, timing: TimingOptions) -> Trial:
     return trial.doing(Observe(TimingOptions(seconds, most_epochs=timing.most_epochs)))
 
 
-def add_timing(
+def timed(
     runner: Runner, assessment: Assessment, cpus: int | None = None, timing: TimingOptions = GLANCE
-) -> Activity | None:
-    """Complete the assessment's fit, with one more trial if need be. Returns the run timed."""
+) -> Assessment:
+    """The assessment with its times, from one more trial if need be."""
     trial, fit = assessment.trial, assessment.fit
     activity = assessment.record.findings
     ran = assessment.record.ending in ("finished", "stopped")
     if activity is None or not ran or not fit.peak_device_bytes:
-        return None
+        return assessment
     if _needs_another_run(trial, activity, timing):
-        record = runner.run(_timed_trial(trial, activity, timing, fit.verdict == "oom"))
+        again = _timed_trial(trial, activity, timing, fit.verdict == "oom")
+        record = runner.run(again, why="to time its steps or its loader")
         if record.ending in ("finished", "stopped") and record.findings and record.findings.steps:
             activity = record.findings
         elif trial.device:
-            fit.warnings.append(
+            text = (
                 f"The run that times the steps failed, so they were timed while memory was "
                 f"counted, and may be too slow. {record.detail}"
             )
+            fit = fit.warned(Notice("time", text))
     if trial.device and not trial.world:  # real ranks were timed when they were assessed
-        add_measured_step(fit, activity, trial.target.kind == "job")
-    add_input(fit, activity, cpus)
-    return activity
+        fit = with_measured_step(fit, activity, trial.target.kind == "job")
+    return replace(assessment, fit=with_input(fit, activity, cpus), timed=activity)
 
 
 def _needs_another_run(trial: Trial, activity: Activity, timing: TimingOptions) -> bool:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainprobe.commands.speed.stopwatch import add_measured_step
+from trainprobe.commands.speed.stopwatch import with_measured_step
 from trainprobe.commands.verdict import ranks
 from trainprobe.commands.verdict.coverage import untaken_branches
 from trainprobe.commands.verdict.judge import is_oom, judge
 from trainprobe.commands.verdict.peak import find_peak
 from trainprobe.records.activity import Activity
+from trainprobe.records.notices import Notice
 from trainprobe.records.record import Record, activity_of
 from trainprobe.records.results import Fit
 from trainprobe.records.trial import Target, Trial
@@ -27,13 +28,15 @@ _ABOUT_LENGTH = re.compile(
     re.IGNORECASE,
 )
 _WHOLE = ("finished", "stopped")
+_SHORTENED = Notice("coverage", "Its loops had been shortened before it failed.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Assessment:
     trial: Trial
     fit: Fit
     record: Record  # the one that the figures come from
+    timed: Activity | None = None  # the run that the times come from, once there is one
 
     @property
     def activity(self) -> Activity:
@@ -44,13 +47,12 @@ def assess(runner: Runner, trial: Trial, epochs: float | None = None) -> Assessm
     """With several ranks, the assessment of the fullest."""
     if trial.world is None:
         alone = _assess_one(runner, trial, epochs)
-        ranks.point_to_nproc(alone.fit)
-        return alone
+        return replace(alone, fit=ranks.with_nproc_hint(alone.fit))
     each = (_simulate_ranks if trial.gpu else _measure_ranks)(runner, trial, epochs)
     fits = {rank: one.fit for rank, one in each.items()}
     rank = ranks.fullest(fits)
-    ranks.add_world(trial.world, fits, rank, each[rank].record.findings)
-    return each[rank]
+    fit = ranks.for_world(trial.world, fits, rank, each[rank].record.findings)
+    return replace(each[rank], fit=fit)
 
 
 def _simulate_ranks(runner: Runner, trial: Trial, epochs: float | None) -> dict[int, Assessment]:
@@ -65,30 +67,31 @@ def _simulate_ranks(runner: Runner, trial: Trial, epochs: float | None) -> dict[
 def _measure_ranks(runner: Runner, trial: Trial, epochs: float | None) -> dict[int, Assessment]:
     each = {}
     for rank, record in ranks.run_real_ranks(runner, trial).items():
-        each[rank] = Assessment(trial, judge(trial, record, None, epochs), record)
+        fit = judge(trial, record, None, epochs)
         if _may_be_our_fault(trial, record):
-            each[rank].fit.warnings.append("Its loops had been shortened before it failed.")
-        if each[rank].fit.verdict in ("fits", "tight"):
-            add_measured_step(each[rank].fit, activity_of(record), trial.target.kind == "job")
+            fit = fit.warned(_SHORTENED)
+        if fit.verdict in ("fits", "tight"):
+            fit = with_measured_step(fit, activity_of(record), trial.target.kind == "job")
+        each[rank] = Assessment(trial, fit, record)
     return each
 
 
 def _assess_one(runner: Runner, trial: Trial, epochs: float | None) -> Assessment:
-    record = runner.run(trial)
-    warning = ""
+    record = runner.run(trial, why="for a verdict")
+    warnings: list[Notice] = []
     if _may_be_our_fault(trial, record):
-        trial, record, warning = _run_unshortened(runner, trial, record)
+        trial, record, warnings = _run_unshortened(runner, trial, record)
     trial, record = _try_branches(runner, trial, record)
     uncapped = None
     if trial.gpu is not None and trial.explain_oom and is_oom(trial, record):
-        uncapped = runner.run(replace(trial, capped=False))
-    fit = judge(trial, record, uncapped, epochs)
-    fit.warnings += [warning] if warning else []
+        uncapped = runner.run(replace(trial, capped=False), why="to learn how much it needs")
+    fit = judge(trial, record, uncapped, epochs).warned(*warnings)
     if trial.forced:
-        fit.assumptions.append(
+        text = (
             f"The code under `if` at {listed(trial.forced)} waits for a counter, so it was made to "
             "run early. The figures assume that the real run gets to it."
         )
+        fit = fit.assuming(Notice("coverage", text))
     return Assessment(trial, fit, uncapped if uncapped and fit.needed_bytes else record)
 
 
@@ -116,7 +119,7 @@ def _try_branches(runner: Runner, trial: Trial, record: Record) -> tuple[Trial, 
     if not (places := untaken_branches(record, activity_of(record))):
         return trial, record
     forced = replace(trial, forced=tuple(places))
-    other = runner.run(forced)
+    other = runner.run(forced, why="to take the branches that wait for a counter")
     if is_oom(forced, other):
         return forced, other
     if other.ending not in _WHOLE:  # it could not run out of turn, and stays a warning
@@ -132,21 +135,24 @@ def _may_be_our_fault(trial: Trial, record: Record) -> bool:
     return failed and not record.is_our_bug and activity_of(record).shortened
 
 
-def _run_unshortened(runner: Runner, trial: Trial, failed: Record) -> tuple[Trial, Record, str]:
+def _run_unshortened(
+    runner: Runner, trial: Trial, failed: Record
+) -> tuple[Trial, Record, list[Notice]]:
     """Try again with whole evaluations, and then with nothing skipped while that is quick."""
     loops = activity_of(failed).loops
     if any(loop.kind == "loader" and loop.cut and not loop.trains for loop in loops):
         patient = replace(trial, patient=True)
-        if not _may_be_our_fault(patient, record := runner.run(patient)):
-            return patient, record, ""
+        record = runner.run(patient, why="to see whether it fails with whole evaluations")
+        if not _may_be_our_fault(patient, record):
+            return patient, record, []
     whole = replace(trial, shorten=False)
-    record = runner.run(whole)
+    record = runner.run(whole, why="to see whether it fails with nothing skipped")
     if record.ending != "stopped":
-        return whole, record, ""
+        return whole, record, []
     if not _ABOUT_LENGTH.search(failed.detail):
-        return trial, failed, "Its loops had been shortened before it failed."
+        return trial, failed, [_SHORTENED]
     warning = (
         "With its loops shortened the program failed further on, probably because of that, so "
         f"the verdict covers only the start of an unshortened run. {failed.detail}"
     )
-    return whole, record, warning
+    return whole, record, [Notice("coverage", warning)]

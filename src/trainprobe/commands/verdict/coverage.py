@@ -2,6 +2,7 @@
 
 from trainprobe.commands.verdict.peak import second_epoch
 from trainprobe.records.activity import Activity, Loop
+from trainprobe.records.notices import Notice
 from trainprobe.records.record import Record
 from trainprobe.records.wording import count, listed
 
@@ -42,18 +43,20 @@ def untaken_branches(record: Record, activity: Activity) -> list[str]:
     return [place for place, taken in activity.branches.items() if not taken]
 
 
-def untaken(record: Record, activity: Activity) -> list[str]:
+def untaken(record: Record, activity: Activity) -> list[Notice]:
     """A warning about branches that a full run may take, such as a periodic evaluation."""
     if not (places := untaken_branches(record, activity)):
         return []
-    return [
+    text = (
         f"The verdict leaves out the code under `if` at {', '.join(places)}: the shortened run "
         "never took that branch while training. To cover it, make it come within the first steps."
-    ]
+    )
+    return [Notice("coverage", text)]
 
 
-def assumptions(activity: Activity) -> list[str]:
-    found = [_scan(loop) for loop in _first_cuts(activity) if loop.kind == "loader"]
+def assumptions(activity: Activity) -> list[Notice]:
+    scans = (_scan(loop) for loop in _first_cuts(activity) if loop.kind == "loader")
+    found = [Notice("coverage", text) for text in scans if text]
     for kind, text in (
         (
             "shape",
@@ -66,8 +69,9 @@ def assumptions(activity: Activity) -> list[str]:
             g.operator.removeprefix("aten::") + (f" at {g.site}" if g.site else "") for g in guesses
         ]
         if places:
-            found.append(f"{text} ({listed(places, _LISTED)}). --values real computes them.")
-    return [text for text in found if text]
+            text += f" ({listed(places, _LISTED)}). --values real computes them."
+            found.append(Notice("guess", text))
+    return found
 
 
 def _work(activity: Activity) -> str:

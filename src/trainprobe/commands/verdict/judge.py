@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from trainprobe.commands.speed.predicted import add_predicted_step
+from trainprobe.commands.speed.predicted import with_predicted_step
 from trainprobe.commands.verdict import coverage, error, growth
 from trainprobe.commands.verdict import peak as peaks
 from trainprobe.commands.verdict.peak import Peak
 from trainprobe.commands.verdict.timeline import timeline
 from trainprobe.records.activity import Activity
+from trainprobe.records.notices import Notice
 from trainprobe.records.record import Record, activity_of
 from trainprobe.records.results import Fit, Growth
 from trainprobe.records.trial import Trial
@@ -58,7 +59,7 @@ def judge(
         fit.verdict = "fits"
         _measure(fit, record, activity, _after_recovery(activity), epochs)
     if trial.gpu and fit.peak_device_bytes:
-        add_predicted_step(fit, activity_of(uncapped or record), trial.gpu)
+        return with_predicted_step(fit, activity_of(uncapped or record), trial.gpu)
     return fit
 
 
@@ -67,7 +68,8 @@ def _note_activity(fit: Fit, activity: Activity) -> None:
     fit.parameters, fit.batch_size = activity.parameters or None, activity.batch_size
     fit.warnings = list(activity.warnings)
     if activity.others:
-        fit.assumptions.append(f"Other processes hold {format_size(activity.others)}, taken off.")
+        text = f"Other processes hold {format_size(activity.others)}, taken off."
+        fit.assumptions.append(Notice("capacity", text))
 
 
 def _obstacle(record: Record) -> str:
@@ -114,9 +116,8 @@ def _judge_failure(fit: Fit, record: Record, uncapped: Record | None, epochs: fl
         _measure(fit, record, activity, 0, epochs)
         fit.covers, fit.headroom_bytes = "The figures stop at the failure; it needs more.", None
     elif uncapped is not None:
-        fit.warnings.append(
-            f"How much it needs is unknown. Without the limit: {_obstacle(uncapped)}"
-        )
+        text = f"How much it needs is unknown. Without the limit: {_obstacle(uncapped)}"
+        fit.warnings.append(Notice("capacity", text))
     fit.verdict = "oom"
     if activity is not None and activity.failures:
         failure = activity.failures[-1]
@@ -186,9 +187,10 @@ def _note_growth(fit: Fit, found: Growth, raises_peak: bool) -> None:
             fit.verdict = "unknown"
             fit.reason = f"{text} and {lasts}, and nothing says how long the loop is."
         else:
-            fit.warnings.append(f"{text}, and {lasts}.")
+            fit.warnings.append(Notice("growth", f"{text}, and {lasts}."))
     elif found.iterations_that_fit < found.iterations:
         fit.reason = fit.reason or f"{text} and {lasts} of {found.iterations:,}."
         fit.oom_line = fit.oom_line or found.line
     elif raises_peak:
-        fit.warnings.append(f"{text}. The peak includes all {found.iterations:,} of them.")
+        text += f". The peak includes all {found.iterations:,} of them."
+        fit.warnings.append(Notice("growth", text))

@@ -7,6 +7,7 @@ from typing import cast
 
 from trainprobe.commands.options.worlds import node_rank
 from trainprobe.records.activity import Activity
+from trainprobe.records.notices import Notice
 from trainprobe.records.record import Record
 from trainprobe.records.results import Fit, RankFit
 from trainprobe.records.trial import Launch, Trial
@@ -14,7 +15,6 @@ from trainprobe.records.world import DEFAULT_NETWORK, World
 from trainprobe.runner.environment import visible_gpus
 from trainprobe.runner.runner import Runner
 
-_WORST_FIRST = ("oom", "unknown", "tight", "fits")
 _WINDING_UP_SECONDS = 330.0  # for the ranks' imports, and for the launcher to report a hang
 _WANTS_TORCHRUN = re.compile(
     r"\b(LOCAL_RANK|RANK|WORLD_SIZE|MASTER_ADDR|torchrun)\b|process group has not been initialized"
@@ -39,7 +39,7 @@ def run_real_ranks(runner: Runner, trial: Trial) -> dict[int, Record]:
             **visible_gpus(trial.device, trial.world.nproc, os.environ),
         },
     )
-    whole = runner.run(launcher)
+    whole = runner.run(launcher, why="for a verdict on real ranks")
     records = whole.findings or {0: replace(cast(Record, whole))}
     for record in records.values():
         record.output, record.seconds = whole.output, whole.seconds
@@ -54,23 +54,27 @@ def fullest(fits: dict[int, Fit]) -> int:
 
     def severity(rank: int) -> tuple[int, int]:
         fit = fits[rank]
-        return _WORST_FIRST.index(fit.verdict), -(fit.verdict != "unknown") * _peak(fit)
+        return fit.severity, (fit.verdict != "unknown") * (fit.peak_device_bytes or 0)
 
-    return min(fits, key=severity)
+    return max(fits, key=severity)
 
 
-def add_world(world: World, fits: dict[int, Fit], rank: int, activity: Activity | None) -> None:
-    """Make that rank's answer the answer for all of them."""
-    fit, everyone = fits[rank], list(fits.values())
-    fit.ranks = [_summary(each, fits[each]) for each in sorted(fits)]
-    fit.world_size, fit.rank = world.size, rank
-    fit.warnings = list(dict.fromkeys(text for each in everyone for text in each.warnings))
-    fit.assumptions = list(dict.fromkeys(text for each in everyone for text in each.assumptions))
-    fit.global_batch_size = global_batch(fit.batch_size, activity)
+def for_world(world: World, fits: dict[int, Fit], rank: int, activity: Activity | None) -> Fit:
+    """That rank's answer, as the answer for all of them."""
+    fit = replace(
+        fits[rank],
+        ranks=[_summary(each, fits[each]) for each in sorted(fits)],
+        world_size=world.size,
+        rank=rank,
+        global_batch_size=global_batch(fits[rank].batch_size, activity),
+        warnings=list(dict.fromkeys(text for each in fits.values() for text in each.warnings)),
+        assumptions=list(dict.fromkeys(t for each in fits.values() for t in each.assumptions)),
+    )
     if fit.basis == "simulated" and world.size > 1:
-        fit.assumptions += _simulation_notes(world, fit)
-    elif len(fits) < world.size:
-        fit.assumptions.append("The figures cover this machine's ranks only.")
+        return fit.assuming(*(Notice("ranks", text) for text in _simulation_notes(world, fit)))
+    if len(fits) < world.size:
+        return fit.assuming(Notice("ranks", "The figures cover this machine's ranks only."))
+    return fit
 
 
 def global_batch(size: int | None, activity: Activity | None) -> int | None:
@@ -89,14 +93,13 @@ def fewest_cards(fits: list[Fit]) -> dict[str, int | None]:
     }
 
 
-def point_to_nproc(fit: Fit) -> None:
+def with_nproc_hint(fit: Fit) -> Fit:
     """For a program that was run alone and missed torchrun."""
-    if fit.verdict == "unknown" and _WANTS_TORCHRUN.search(fit.reason):
-        fit.reason = f"{fit.reason.rstrip('.')}. It seems to need torchrun: pass --nproc N."
-
-
-def _peak(fit: Fit) -> int:
-    return fit.peak_device_bytes or 0
+    if fit.verdict != "unknown" or not _WANTS_TORCHRUN.search(fit.reason):
+        return fit
+    return replace(
+        fit, reason=f"{fit.reason.rstrip('.')}. It seems to need torchrun: pass --nproc N."
+    )
 
 
 def _summary(rank: int, fit: Fit) -> RankFit:

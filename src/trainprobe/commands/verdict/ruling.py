@@ -1,0 +1,44 @@
+"""Every way in which a verdict may change once it has been judged. Each gives a new answer."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+from trainprobe.records.notices import kind_of
+from trainprobe.records.results import Fit
+
+Answer = TypeVar("Answer", bound=Fit)
+
+_MEMORY_FIELDS = (
+    "verdict", "reason", "peak_allocated_bytes", "peak_reserved_bytes", "peak_device_bytes",
+    "peak_device_range_bytes", "headroom_bytes", "needed_bytes", "oom_line", "peak_phase",
+    "breakdown_bytes", "growth",
+)  # fmt: skip
+
+
+def undecided(fit: Answer, reason: str) -> Answer:
+    """The run cannot answer the question. An OOM that was seen still stands."""
+    return fit if fit.verdict == "oom" else replace(fit, verdict="unknown", reason=reason)
+
+
+def outgrown(fit: Answer, reason: str = "") -> Answer:
+    """What was run fits, but a run as long as the one asked about does not."""
+    return replace(fit, verdict="oom", reason=reason) if fit.verdict == "fits" else fit
+
+
+def with_capacity(fit: Fit, capacity: int) -> Fit:
+    """A run that was measured under a cap, judged against all of the device's memory."""
+    if fit.verdict not in ("fits", "tight"):
+        return replace(fit, capacity_bytes=capacity)
+    spare = capacity - (fit.peak_device_bytes or 0)
+    fit = replace(fit, capacity_bytes=capacity, headroom_bytes=spare)
+    return replace(fit, verdict="fits" if spare >= 0 else "tight")
+
+
+def with_memory_of(fit: Fit, other: Fit) -> Fit:
+    """`other` is the same run, judged at another length."""
+    if fit.verdict == "oom" and other.verdict == "tight":  # the run may have had no limit
+        return fit
+    warnings = [text for text in fit.warnings if kind_of(text) != "growth"]
+    warnings += [text for text in other.warnings if kind_of(text) == "growth"]
+    memory = {name: getattr(other, name) for name in _MEMORY_FIELDS}
+    return replace(fit, warnings=warnings, **memory)
