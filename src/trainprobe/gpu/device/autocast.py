@@ -9,8 +9,8 @@ import torch
 from trainprobe.gpu.device import backend
 from trainprobe.gpu.device.backend import AUTOCAST_KEY, Op
 from trainprobe.gpu.device.card import card
-from trainprobe.gpu.device.plans import each
 from trainprobe.gpu.device.tensors import is_virtual
+from trainprobe.gpu.nested import each
 from trainprobe.when_imported import when_imported
 
 _LOWER = """

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -39,6 +39,7 @@ class Card:
         self.own_generator = False
         # Never cleared, because cached plans hold indexes into it.
         self.operators: list[Operator] = []
+        self._noted: dict[tuple[Any, ...], int] = {}
 
     def reset(self, gpu: Gpu, total: int, capped: bool, real: bool) -> None:
         self.gpu = gpu
@@ -54,6 +55,14 @@ class Card:
         self.workspaces: dict[object, int] = {}  # cuDNN's choice for each convolution
         self._has_guests = False
         self._blas: dict[tuple[int, int], Held] = {}
+
+    def note(self, name: str, **arguments: Any) -> None:
+        """Put a transfer or a collective among the operators, for the time model."""
+        key = (name, *arguments.values())
+        if key not in self._noted:
+            self._noted[key] = len(self.operators)
+            self.operators.append(Operator(name, arguments, (), ()))
+        self.sequence.append(self._noted[key])
 
     def guessed(self, kind: Literal["shape", "branch"], operator: str) -> None:
         self.guesses[Guess(kind, operator, self.ledger.where()[0])] = None

@@ -6,7 +6,6 @@ written with ordinary operators, which keeps large ones lazy.
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,16 +14,15 @@ import torch.distributed as dist
 from trainprobe.gpu.device import backend, values
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.tensors import BLANK, buffer_of, is_virtual
-from trainprobe.records.activity import Operator
+from trainprobe.gpu.nested import leaves
+from trainprobe.gpu.operators.registry import Arguments
 from trainprobe.records.world import COLLECTIVE, DEFAULT_NETWORK
 from trainprobe.units import format_size
 
 NCCL_BYTES = 512 << 20  # for each communicator
 
-Arguments = dict[str, Any]
 Tensor = torch.Tensor
 
-_indexes: dict[tuple[Any, ...], int] = {}
 _connected: set[str] = set()
 
 
@@ -59,7 +57,7 @@ def _kernel(op: backend.Op, kind: str, fill: Callable[[Arguments], Any]) -> Call
         named = dict(zip(names, args, strict=False))
         group = dist.ProcessGroup.unbox(named["process_group"])
         # Each operator lists its results first, and its inputs next if they are apart.
-        results, sent = _flat(args[0]), _flat(args[1])
+        results, sent = leaves(Tensor, args[0]), leaves(Tensor, args[1])
         on_device = any(map(is_virtual, results + sent))
         if not on_device and kind != "barrier" and torch.device("cpu") not in group._device_types:
             raise RuntimeError("No backend type associated with device type cpu")
@@ -74,12 +72,6 @@ def _kernel(op: backend.Op, kind: str, fill: Callable[[Arguments], Any]) -> Call
         return (None, work, (args[0], work))[returns]
 
     return kernel
-
-
-def _flat(value: Any) -> list[Tensor]:
-    if isinstance(value, list):
-        return [tensor for item in value for tensor in _flat(item)]
-    return [value] if isinstance(value, Tensor) else []
 
 
 @contextmanager
@@ -112,16 +104,7 @@ def _append(kind: str, nbytes: int, ranks: int, nodes: int, overlaps: bool) -> N
     world = card.world
     network = (world.network_bytes_per_second or DEFAULT_NETWORK) * ranks / nodes / world.nproc
     arguments = {"kind": kind, "bytes": nbytes, "ranks": ranks, "nodes": nodes}
-    arguments |= {"network": network, "overlaps": overlaps}
-    card.sequence.append(_index(Operator(COLLECTIVE, arguments, (), ())))
-
-
-def _index(operator: Operator) -> int:
-    key = tuple(operator.arguments.values())
-    if key not in _indexes:
-        _indexes[key] = len(card.operators)
-        card.operators.append(operator)
-    return _indexes[key]
+    card.note(COLLECTIVE, **arguments, network=network, overlaps=overlaps)
 
 
 def _watch_waits() -> None:
@@ -131,8 +114,8 @@ def _watch_waits() -> None:
     def waited() -> None:
         last = card.operators[card.sequence[-1]] if card.sequence else None
         if last and last.name == COLLECTIVE and not card.thread.stream:
-            blocking = replace(last, arguments=last.arguments | {"overlaps": False})
-            card.sequence[-1] = _index(blocking)
+            card.sequence.pop()
+            card.note(COLLECTIVE, **last.arguments | {"overlaps": False})
 
     def wait_for_work(*args: Any, **kwargs: Any) -> Any:
         waited()
@@ -209,7 +192,7 @@ def _gather_into_lists(a: Arguments) -> None:
 
 
 def _gather_into_tensors(a: Arguments) -> None:
-    for target, source in zip(_flat(a["out"]), _flat(a["in"]), strict=True):
+    for target, source in zip(leaves(Tensor, a["out"]), leaves(Tensor, a["in"]), strict=True):
         if target.numel() != source.numel() * a["size"]:
             if "root_rank" in a and a["root_rank"] != a["rank"]:
                 continue
@@ -230,7 +213,7 @@ def _scatter_lists(a: Arguments) -> None:
 
 
 def _scatter_tensors(a: Arguments) -> None:
-    for target, source in zip(_flat(a["out"]), _flat(a["in"]), strict=True):
+    for target, source in zip(leaves(Tensor, a["out"]), leaves(Tensor, a["in"]), strict=True):
         if source.numel() != target.numel() * a["size"]:
             raise ValueError("input tensor must be the same size as output size times world size")
         if target.numel():
@@ -240,13 +223,9 @@ def _scatter_tensors(a: Arguments) -> None:
 
 def _exchange(a: Arguments) -> None:
     """Each rank is taken to get back as much as it sent, which keeps routed tokens balanced."""
-    for target, source in zip(_flat(a["out"]), _flat(a["in"]), strict=True):
+    for target, source in zip(leaves(Tensor, a["out"]), leaves(Tensor, a["in"]), strict=True):
         _copy(target, source)
     card.assume("In all-to-all exchanges, each rank is taken to receive what it sent.")
-
-
-def _nothing(a: Arguments) -> None:
-    pass
 
 
 _COLLECTIVES: dict[str, tuple[str, Callable[[Arguments], Any]]] = {
@@ -255,7 +234,7 @@ _COLLECTIVES: dict[str, tuple[str, Callable[[Arguments], Any]]] = {
     "reduce_": ("reduce", _all_reduce),
     "broadcast_": ("broadcast", lambda a: _unknown(a["out"])),
     "allgather_": ("all_gather", _gather_into_lists),
-    "allgather_coalesced_": ("all_gather", lambda a: _unknown(_flat(a["out"]))),
+    "allgather_coalesced_": ("all_gather", lambda a: _unknown(leaves(Tensor, a["out"]))),
     "_allgather_base_": ("all_gather", _gather_into_tensors),
     "allgather_into_tensor_coalesced_": ("all_gather", _gather_into_tensors),
     "gather_": ("gather", _gather_into_lists),
@@ -266,6 +245,6 @@ _COLLECTIVES: dict[str, tuple[str, Callable[[Arguments], Any]]] = {
     "reduce_scatter_tensor_coalesced_": ("reduce_scatter", _scatter_tensors),
     "alltoall_": ("all_to_all", _exchange),
     "alltoall_base_": ("all_to_all", _exchange),
-    "barrier": ("barrier", _nothing),
-    "monitored_barrier_": ("barrier", _nothing),
+    "barrier": ("barrier", lambda a: None),
+    "monitored_barrier_": ("barrier", lambda a: None),
 }

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainprobe.gpu.device import collectives
+from trainprobe.gpu.device import collectives, parallel
 from trainprobe.gpu.device.card import card
-from trainprobe.gpu.libraries import parallel
 from trainprobe.records.world import World
 
 # The devices that a group serves decide where its object collectives put their bytes.

@@ -4,22 +4,11 @@ from typing import Any
 
 import torch
 
-from trainprobe.gpu.device import host, values
+from trainprobe.gpu.device import host, native, plans, values, workspace
 from trainprobe.gpu.device.backend import Op
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.ledger import Held
-from trainprobe.gpu.device.plans import (
-    CallPlan,
-    Given,
-    New,
-    Operation,
-    check_devices,
-    each,
-    make_plan,
-    on_meta,
-    operation,
-    signature,
-)
+from trainprobe.gpu.device.plans import CallPlan, Given, New, Operation
 from trainprobe.gpu.device.tensors import (
     Layout,
     as_bytes,
@@ -29,8 +18,7 @@ from trainprobe.gpu.device.tensors import (
     point,
     storage_of,
 )
-from trainprobe.gpu.libraries import native
-from trainprobe.gpu.operators import workspace
+from trainprobe.gpu.nested import each
 from trainprobe.gpu.operators.scratch import Scratch
 
 _VALUE_TAGS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
@@ -39,25 +27,27 @@ _VALUE_TAGS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 def execute(op: Op, *args: Any, **kwargs: Any) -> Any:
     if native.imported:
         native.check_callers()
-    known = operation(op)
+    known = plans.operation(op)
     for position in known.numbers:
         if position < len(args) and isinstance(args[position], int | float | complex):
             number = torch.tensor(args[position], device="cpu")
             args = (*args[:position], number, *args[position + 1 :])
     tensors: list[torch.Tensor] = []
-    key = signature((args, torch.get_default_dtype(), *kwargs.items()), tensors, known.floats_shape)
+    call = (args, torch.get_default_dtype(), *kwargs.items())
+    key = plans.signature(call, tensors, known.rules.floats_shape)
     plan = known.plans.get(key)
     if plan is None:
         named = known.named(args, kwargs)
-        check_devices(known, named)
+        plans.check_devices(known, named)
         try:
             with host.plain_torch():
-                given, result = on_meta(known, args, kwargs)
+                given, result = plans.on_meta(known, args, kwargs)
         except Exception as error:
+            host.raise_if_ours(error, known.name)
             if not _needs_values(known, error):
                 raise error.with_traceback(None) from None
             return _execute_on_values(known, args, kwargs, tensors)
-        plan = known.plans[key] = make_plan(known, named, tensors, given, result)
+        plan = known.plans[key] = plans.make_plan(known, named, tensors, given, result)
     outputs = _allocate(plan, tensors)
     values.record(plan, args, kwargs, tensors, outputs)
     return _assemble(plan, tensors, outputs)
@@ -104,7 +94,7 @@ def _allocate_with_scratch(plan: CallPlan, scratch: Scratch) -> list[torch.Tenso
         held.extend(ledger.take(size, stream, "workspace") for size in scratch.workspaces if size)
         if scratch.blas:
             card.use_blas()
-        if scratch.reduction and (size := scratch.reduction.buffer(card.gpu)):
+        if scratch.by_card and (size := scratch.by_card(card.gpu)):
             held.append(ledger.take(size, stream, "workspace"))
         return outputs
     finally:
@@ -123,7 +113,7 @@ def _needs_values(known: Operation, error: Exception) -> bool:
     """Whether a meta kernel failed for want of data, rather than for the program's mistake."""
     return (
         isinstance(error, NotImplementedError)
-        or not known.name.startswith("aten::")
+        or not (known.name.startswith("aten::") or known.rules.shape)
         or any(tag in known.op.tags for tag in _VALUE_TAGS)
         or "meta" in str(error).lower()
     )
@@ -148,7 +138,7 @@ def _execute_on_values(known: Operation, args: Any, kwargs: Any, tensors: list[A
     if not exact:
         card.guessed("branch" if isinstance(result, bool | int) else "shape", known.name)
     card.synchronize()
-    plan = make_plan(known, known.named(args, kwargs), tensors, given, result)
+    plan = plans.make_plan(known, known.named(args, kwargs), tensors, given, result)
     outputs = _allocate(plan, tensors)
     found = [torch.empty(0, device="cpu")] * len(outputs)
     host.collect(plan.result, result, found)

@@ -2,16 +2,18 @@
 
 import mmap
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from trainprobe.errors import Bug
 from trainprobe.gpu.device.card import card
-from trainprobe.gpu.device.plans import CallPlan, New, each, operation
+from trainprobe.gpu.device.plans import CallPlan, New, operation
 from trainprobe.gpu.device.tensors import Layout, point
-from trainprobe.gpu.operators.references import REFERENCES
+from trainprobe.gpu.nested import each
 
 _NARROW = (torch.float16, torch.bfloat16)
 _UNTOUCHED = 1 << 18
@@ -32,6 +34,16 @@ def plain_torch() -> Iterator[None]:
         torch.no_grad(),
     ):
         yield
+
+
+def raise_if_ours(error: Exception, operator: str) -> None:
+    """Our own lines fail on purpose only with RuntimeError, as torch does to reject a call."""
+    if isinstance(error, Bug):
+        raise error
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    ours = str(frame.f_globals.get("__name__")).startswith("trainprobe.")
+    if ours and not isinstance(error, RuntimeError):
+        raise Bug(f"{type(error).__name__} while simulating {operator}: {error}") from error
 
 
 def view(storage: Any, dtype: torch.dtype, shape: Any, stride: Any, offset: int) -> torch.Tensor:
@@ -80,9 +92,9 @@ def call(plan: CallPlan, args: Any, kwargs: Any, views: list[torch.Tensor]) -> l
         kwargs["device"] = torch.device("cpu")
     narrow = any(tensor.dtype in _NARROW for tensor in views)
     # CUDA's layers accumulate 16-bit inputs in fp32, and the CPU does that quickest by widening.
-    widen = plan.heavy and "_foreach_" not in plan.name and not plan.name.endswith("_")
+    widen = plan.rules.heavy and "_foreach_" not in plan.name and not plan.name.endswith("_")
     try:
-        result = _run(plan, args, kwargs, views, narrow and (widen or plan.name in REFERENCES))
+        result = _run(plan, args, kwargs, views, narrow and (widen or bool(plan.rules.values)))
     except RuntimeError as error:
         if narrow and "not implemented for" in str(error):
             result = _run(plan, args, kwargs, views, True)
@@ -101,9 +113,8 @@ def _run(plan: CallPlan, args: Any, kwargs: Any, views: list[torch.Tensor], wide
     wide = [t.float() if widen and t.dtype in _NARROW else t for t in views]
     supply = iter(wide)
     args, kwargs = each(torch.Tensor, lambda tensor: next(supply), (args, kwargs))
-    reference = REFERENCES.get(plan.name)
-    if reference and not plan.written:
-        result = reference(operation(plan.op).named(args, kwargs))
+    if plan.rules.values and not plan.written:
+        result = plan.rules.values(operation(plan.op).named(args, kwargs))
     else:
         result = plan.op(*args, **kwargs)
     for position in plan.written:

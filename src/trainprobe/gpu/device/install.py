@@ -16,13 +16,13 @@ from trainprobe.gpu.device import (
     hollow,
     kernels,
     mps_api,
+    native,
     recurrent,
     sparse,
     storages,
     tooling,
 )
 from trainprobe.gpu.device.card import card
-from trainprobe.gpu.libraries import native
 from trainprobe.records.gpu import Gpu
 
 # Read before the disguise replaces them: the architectures that this build has kernels for.

@@ -20,7 +20,6 @@ from trainprobe.gpu.device.tensors import (
 )
 
 aten = torch.ops.aten
-_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 _empty = torch.empty
 
 # One kernel on CUDA, which a composite would take apart. Those with a CPU kernel are found below.

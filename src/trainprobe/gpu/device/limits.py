@@ -5,10 +5,10 @@ import traceback
 
 import torch
 
+from trainprobe.gpu.device import native
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.install import BUILD_ARCHITECTURES
-from trainprobe.gpu.libraries import native
-from trainprobe.gpu.operators.kinds import MATRIX_PRODUCTS
+from trainprobe.gpu.operators.products import PRODUCTS
 
 _NATIVE_EXTENSIONS = (
     "bitsandbytes", "flash_attn", "triton", "deepspeed", "xformers", "apex", "transformer_engine",
@@ -69,7 +69,7 @@ def card_warnings() -> list[str]:
 def _multiplies_in(dtype: str) -> bool:
     calls = (card.operators[index] for index in set(card.sequence))
     return any(
-        call.name in (*MATRIX_PRODUCTS, "aten::convolution")
+        call.name in (*PRODUCTS.split(), "aten::convolution")
         and any(output.dtype == dtype for output in call.outputs)
         for call in calls
     )

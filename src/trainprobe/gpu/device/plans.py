@@ -1,7 +1,7 @@
 """Plans: what a call allocates and returns, worked out once for each distinct signature."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,10 +10,14 @@ import torch
 from trainprobe.gpu.device.backend import Op
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.tensors import Layout
-from trainprobe.gpu.operators import kinds, scratch, shapes
+from trainprobe.gpu.nested import each, leaves
+from trainprobe.gpu.operators.registry import Rules, rules_for
+from trainprobe.gpu.operators.scratch import Scratch
 from trainprobe.records.activity import Operator
 
 _Tensor = torch.Tensor
+_MAY_BE_ON_CPU = {"indices", "scalars", "input_lengths", "target_lengths", "batch_sizes"}
+_AFFORDABLE_ELEMENTS = 1 << 18  # in all the tensors of a heavy call
 _DEVICE_MISMATCH = (
     "Expected all tensors to be on the same device, but found at least two devices, "
     "{} and cpu! (when checking argument {} of {})"
@@ -41,10 +45,10 @@ class CallPlan:
     result: Any  # the return value, with New and Given in place of tensors
     written: list[int]  # positions among the tensor arguments
     resized: list[tuple[int, Layout]]  # out= arguments that have the wrong shape
-    scratch: scratch.Scratch | None
+    scratch: Scratch | None
     elements: int  # of the largest tensor involved
     opaque: bool  # too costly to compute for the sake of a value
-    heavy: bool  # computing it from guessed inputs would be no better than a guess
+    rules: Rules
     random: bool
 
 
@@ -57,7 +61,7 @@ class Operation:
     names: list[str]
     written: set[str]
     numbers: list[int]  # positions where torch passes a number but would not take one back
-    floats_shape: bool  # whether a float argument can change the output's shape
+    rules: Rules
     plans: dict[Any, CallPlan] = field(default_factory=dict)
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -68,7 +72,7 @@ class Operation:
 
 @functools.cache
 def operation(op: Op) -> Operation:
-    schema = op._schema
+    schema, rules = op._schema, rules_for(op._schema.name)
     written = {a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write}
     takes_numbers = torch._C._should_allow_numbers_as_tensors(schema.name.partition("::")[2])
     tensors = [i for i, a in enumerate(schema.arguments) if str(a.type) == "Tensor"]
@@ -76,9 +80,9 @@ def operation(op: Op) -> Operation:
         op,
         schema.name,
         [a.name for a in schema.arguments],
-        written | kinds.UNDECLARED_WRITES.get(schema.name, set()),
+        written.union(rules.writes),
         [] if takes_numbers else tensors,
-        "range" in schema.name or not schema.name.startswith("aten::"),
+        rules,
     )
 
 
@@ -101,26 +105,13 @@ def signature(values: Iterable[Any], tensors: list[torch.Tensor], floats: bool) 
     return tuple(key)
 
 
-def each(kind: Any, change: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with `change` applied to every `kind` in it, in order."""
-    if isinstance(value, kind):
-        return change(value)
-    container = type(value)
-    if container is list or container is tuple:
-        return container([each(kind, change, item) for item in value])
-    if container is dict:
-        return {name: each(kind, change, item) for name, item in value.items()}
-    return value
-
-
 def check_devices(operation: Operation, named: dict[str, Any]) -> None:
     """Like CUDA, take nothing from the CPU but scalars and indices."""
     for name, value in named.items():
-        if name in kinds.MAY_BE_ON_CPU or operation.name in kinds.COPIES:
+        if name in _MAY_BE_ON_CPU or operation.rules.takes_cpu:
             continue
-        for item in value if isinstance(value, list) else [value]:
-            on_cpu = isinstance(item, _Tensor) and item.is_cpu
-            if on_cpu and item.numel() and (item.dim() or name in operation.written):
+        for item in leaves(_Tensor, value):
+            if item.is_cpu and item.numel() and (item.dim() or name in operation.written):
                 raise RuntimeError(_DEVICE_MISMATCH.format(card.device, name, operation.name))
 
 
@@ -136,7 +127,7 @@ def on_meta(operation: Operation, args: Any, kwargs: Any) -> tuple[list[torch.Te
     args, kwargs = each(_Tensor, stand_in, (args, kwargs))
     if "device" in kwargs:
         kwargs["device"] = torch.device("meta")
-    rule = shapes.rule_for(operation.name, operation.op._overloadname)
+    rule = None if operation.op._overloadname.endswith("out") else operation.rules.shape
     result = rule(operation.named(args, kwargs)) if rule else NotImplemented
     return given, operation.op(*args, **kwargs) if result is NotImplemented else result
 
@@ -158,17 +149,21 @@ def make_plan(
         outputs.append(Layout.of(tensor))
         return New(len(outputs) - 1)
 
-    template = each(_Tensor, place, _plain(result))
-    written = _written_positions(operation, named)
+    template = each(_Tensor, place, tuple(result) if isinstance(result, tuple) else result)
+    owners = [name for name, value in named.items() for _ in leaves(_Tensor, value)]
+    written = [i for i, name in enumerate(owners) if name in operation.written]
     layouts = {i: Layout.of(given[i]) for i in written}
     description = Operator(
         operation.name,
-        each(_Tensor, lambda tensor: Layout.of(tensor).spec(), _describable(named)),
+        {name: _describe(value) for name, value in named.items()},
         tuple(layout.spec() for layout in outputs),
         tuple(layout.spec() for layout in layouts.values()),
     )
     card.operators.append(description)
     sizes = [t.numel() for t in given] + [o.nbytes // o.dtype.itemsize for o in outputs]
+    rules = operation.rules
+    scratch = rules.scratch(description) if rules.scratch else None
+    large = rules.heavy and sum(sizes) > _AFFORDABLE_ELEMENTS
     return CallPlan(
         operation.op,
         operation.name,
@@ -177,33 +172,18 @@ def make_plan(
         template,
         written,
         [(i, layout) for i, layout in layouts.items() if layout.shape != tensors[i].shape],
-        scratch.needed(description),
+        None if scratch == Scratch() else scratch,
         max(sizes, default=0),
-        kinds.is_opaque(description, sum(sizes)),
-        kinds.is_heavy(operation.name),
+        rules.opaque(description) if rules.opaque and outputs else large,
+        rules,
         torch.Tag.nondeterministic_seeded in operation.op.tags,
     )
 
 
-def _written_positions(operation: Operation, named: dict[str, Any]) -> list[int]:
-    positions: list[int] = []
-    seen: list[torch.Tensor] = []
-    for name, value in named.items():
-        before = len(seen)
-        each(_Tensor, seen.append, value)
-        if name in operation.written:
-            positions.extend(range(before, len(seen)))
-    return positions
-
-
-def _plain(result: Any) -> Any:
-    return tuple(result) if isinstance(result, tuple) else result
-
-
-def _describable(value: Any) -> Any:
+def _describe(value: Any) -> Any:
     """Records are read without torch, so its dtypes, devices and generators become text."""
-    if isinstance(value, dict):
-        return {name: _describable(item) for name, item in value.items()}
+    if isinstance(value, _Tensor):
+        return Layout.of(value).spec()
     if isinstance(value, list | tuple):
-        return [_describable(item) for item in value]
-    return value if isinstance(value, _Tensor | int | float | str | None) else str(value)
+        return [_describe(item) for item in value]
+    return value if isinstance(value, int | float | str | None) else str(value)

@@ -9,8 +9,8 @@ _BLOCK = 1_000_003  # a prime, so that rows of any width differ
 _made = 0
 
 
-def storage(nbytes: int, dtype: torch.dtype, operator: str) -> Any:
-    """Numbers such as `operator` might give: a positive loss, spread logits, valid indices."""
+def storage(nbytes: int, dtype: torch.dtype, scale: float = 1.0) -> Any:
+    """Numbers such as a layer might give: a positive loss, spread logits, valid indices."""
     global _made
     _made += 1
     count = -(-nbytes // dtype.itemsize)
@@ -18,8 +18,6 @@ def storage(nbytes: int, dtype: torch.dtype, operator: str) -> Any:
         return _filled(count, dtype == torch.bool, dtype)
     if count == 1:  # falls like a loss, so that "keep the best" is taken and "diverged" is not
         return _filled(1, 0.5 + 50 / (50 + _made), dtype)
-    # Convolutions predict offsets, which are small; linear layers predict scores, which compete.
-    scale = 0.25 if "convolution" in operator else 1.0
     start = _made * 7919 % _BLOCK
     block = (_normal()[start : start + min(count, _BLOCK)] * scale).to(dtype)
     return block.repeat(-(-count // _BLOCK)).untyped_storage()

@@ -7,11 +7,8 @@ import torch
 
 from trainprobe.gpu.device import backend
 from trainprobe.gpu.device.card import card
-from trainprobe.gpu.operators import references
+from trainprobe.gpu.operators.recurrent import KEPT
 
-# Numbers kept for each hidden unit, time step and layer: the gates, the states and the output.
-# cuDNN does not publish the size of its reserve, so these are estimates.
-_KEPT = {"lstm": 6, "gru": 5, "rnn_tanh": 2, "rnn_relu": 2}
 _COMMON = (
     "Tensor input, Tensor[] states, Tensor[] weights, Tensor? batch_sizes, str mode, bool biases, "
     "int layers, float dropout, bool train, bool bidirectional"
@@ -24,11 +21,7 @@ def install() -> None:
         f"rnn({_COMMON}, bool keep) -> Tensor[]", tags=torch.Tag.nondeterministic_seeded
     )
     _library.define(f"rnn_backward({_COMMON}, Tensor seed, Tensor[] upstream) -> Tensor[]")
-    _library.impl("rnn", _shapes, "Meta")
-    _library.impl("rnn", _values, "CPU")
-    _library.impl("rnn_backward", _gradient_shapes, "Meta")
-    _library.impl("rnn_backward", _gradient_values, "CPU")
-    for mode in _KEPT:
+    for mode in KEPT:
         backend.replace_composite(f"{mode}.input", functools.partial(_padded, mode))
         backend.replace_composite(f"{mode}.data", functools.partial(_packed, mode))
     backend.replace_composite("_thnn_fused_lstm_cell", _lstm_cell)
@@ -70,44 +63,6 @@ class _Recurrent(torch.autograd.Function):
         upstream = tuple(t.contiguous() for t in upstream)
         found = torch.ops.trainprobe.rnn_backward(x, states, weights, *ctx.settings, seed, upstream)
         return (None, None, None, *found)
-
-
-def _shapes(x: Any, states: Any, weights: Any, batch_sizes: Any, mode: str, *options: Any) -> Any:
-    _, layers, dropout, train, bidirectional, keep = options
-    directions = 2 if bidirectional else 1
-    output = x.new_empty((*x.shape[:-1], states[0].shape[-1] * directions))
-    per_unit = _KEPT[mode] + (1 if dropout and train else 0)
-    kept = x.shape[:-1].numel() * states[-1].shape[-1] * directions * layers * per_unit
-    seed = x.new_empty((), dtype=torch.int64)
-    return [output, *(s.new_empty(s.shape) for s in states), seed, x.new_empty(kept if keep else 0)]
-
-
-def _run(seed: Any, x: Any, states: Any, weights: Any, sizes: Any, mode: str, *options: Any) -> Any:
-    layer = getattr(torch.ops.aten, mode)
-    states = states if mode == "lstm" else states[0]
-    if sizes is None:
-        return references.seeded(seed, lambda: layer.input(x, states, weights, *options, False))
-    return references.seeded(seed, lambda: layer.data(x, sizes, states, weights, *options))
-
-
-def _values(*args: Any) -> Any:
-    dropout, train = args[7:9]
-    seed = references.new_seed(dropout and train)
-    return [*_run(seed, *args[:-1]), seed]
-
-
-def _gradient_shapes(x: Any, states: Any, weights: Any, *rest: Any) -> Any:
-    return [t.new_empty(t.shape) for t in (x, *states, *weights)]
-
-
-def _gradient_values(x: Any, states: Any, weights: Any, *rest: Any) -> Any:
-    *settings, seed, upstream = rest
-    count = len(states)
-
-    def forward(x: Any, *tensors: Any) -> Any:
-        return _run(seed, x, list(tensors[:count]), list(tensors[count:]), *settings)
-
-    return references.gradients(forward, [x, *states, *weights], upstream)
 
 
 def _lstm_cell(x: Any, hidden: Any, cell: Any, x_bias: Any = None, hidden_bias: Any = None) -> Any:

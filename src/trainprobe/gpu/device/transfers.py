@@ -8,12 +8,10 @@ from trainprobe.gpu.device import hollow, host, plausible, values
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.execute import execute
 from trainprobe.gpu.device.tensors import Layout, buffer_of, new_tensor
-from trainprobe.records.activity import Operator
 
 aten = torch.ops.aten
 
 _KEPT_DATA = 1 << 20  # more floats than this are images or features, whose values decide nothing
-_transfers: dict[tuple[str, int], int] = {}
 
 
 def copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
@@ -93,19 +91,13 @@ def _is_unknown(tensor: torch.Tensor) -> bool:
 
 def _download(tensor: torch.Tensor) -> torch.Tensor:
     if _is_unknown(tensor) and not (values.is_exact(tensor) and tensor.numel() <= values.CHEAP):
-        storage = plausible.storage(tensor.nbytes, tensor.dtype, "")
+        storage = plausible.storage(tensor.nbytes, tensor.dtype)
         flat = host.view(storage, tensor.dtype, (tensor.numel(),), (1,), 0)
         return flat.view(tensor.shape)
     return values.read(tensor)[0]
 
 
 def _note(direction: str, tensor: torch.Tensor, waits: bool) -> None:
-    """Put the transfer among the operators, for the time model."""
-    key = (direction, tensor.nbytes if waits else -tensor.nbytes)
-    if key not in _transfers:
-        _transfers[key] = len(card.operators)
-        arguments = {"bytes": tensor.nbytes, "waits": waits}
-        card.operators.append(Operator(f"trainprobe::{direction}", arguments, (), ()))
-    card.sequence.append(_transfers[key])
+    card.note(f"trainprobe::{direction}", bytes=tensor.nbytes, waits=waits)
     if waits:
         card.synchronize()

@@ -14,8 +14,9 @@ import torch
 
 from trainprobe.gpu.device import host, plausible
 from trainprobe.gpu.device.card import card
-from trainprobe.gpu.device.plans import CallPlan, each
+from trainprobe.gpu.device.plans import CallPlan
 from trainprobe.gpu.device.tensors import BLANK, Layout, buffer_of
+from trainprobe.gpu.nested import each
 
 LIMIT = 1 << 25  # elements in the largest tensor that is computed for the sake of a decision
 CHEAP = 1 << 20  # and for the sake of a number that is probably just printed
@@ -99,7 +100,7 @@ def record(
 ) -> None:
     """Note where the values of a call's outputs, and of the arguments it writes, come from."""
     node = Node(plan, exact=False)
-    if card.real or not (plan.opaque or (plan.heavy and not all(map(is_exact, tensors)))):
+    if card.real or not (plan.opaque or (plan.rules.heavy and not all(map(is_exact, tensors)))):
         _keep_recipe(node, plan, args, kwargs, outputs)
     if card.real:
         _compute(node)
@@ -161,7 +162,8 @@ def _settle(ref: Ref) -> None:
         else:
             try:
                 _compute(node)
-            except Exception:  # guessed indices out of range, or no kernel for the CPU
+            except Exception as error:  # guessed indices out of range, or no kernel for the CPU
+                host.raise_if_ours(error, node.plan.name if node.plan else "")
                 _give_up(node)
 
 
@@ -194,9 +196,11 @@ def _typical(node: Node, dtype: torch.dtype, depth: int) -> torch.Tensor:
     if node.plan is not None and node.call is not None and depth:
         try:
             args, kwargs = each(Ref, shrink, node.call)
-            return node.plan.op(*args, **kwargs).flatten()[0].to(dtype)
-        except Exception:  # the operator needs its real shapes
-            pass
+            result = node.plan.op(*args, **kwargs)
+            if isinstance(result, torch.Tensor) and result.numel():
+                return result.flatten()[0].to(dtype)
+        except Exception as error:  # the operator needs its real shapes
+            host.raise_if_ours(error, node.plan.name)
     return torch.ones((), dtype=dtype, device="cpu")
 
 
@@ -207,8 +211,8 @@ def _storage(ref: Ref) -> Any:
         if node.exact:
             node.storages[ref.slot] = host.zeros(ref.nbytes)
         else:
-            name = node.plan.name if node.plan else ""
-            node.storages[ref.slot] = plausible.storage(ref.nbytes, ref.dtype, name)
+            scale = node.plan.rules.guess_scale if node.plan else 1.0
+            node.storages[ref.slot] = plausible.storage(ref.nbytes, ref.dtype, scale)
     return node.storages[ref.slot]
 
 

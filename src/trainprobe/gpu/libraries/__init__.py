@@ -1,1 +1,1 @@
-"""Libraries that look past torch at the device, one module each."""
+"""One module for each library with operators of its own. All of them load without torch."""

@@ -1,19 +1,18 @@
 """What one operator costs the device and the host."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from trainprobe.gpu.operators.layouts import inputs
+from trainprobe.gpu.operators.registry import rules_for
 from trainprobe.gpu.timing import rates
-from trainprobe.gpu.timing.kernels import Kernel, Setting, inputs
+from trainprobe.gpu.timing.kernels import Kernel, Setting
 from trainprobe.gpu.timing.work import kernels_of
 from trainprobe.records.activity import Operator
 from trainprobe.records.gpu import Gpu
 
 _TRANSFERS = ("trainprobe::upload", "trainprobe::download")
-# Their results' shapes depend on values, which the host has to wait for.
-_WAITING = re.compile(r"aten::(nonzero|_?unique\w*|bincount|repeat_interleave)|torchvision::nms")
 _LIBRARY_KINDS = ("matrix_product", "attention", "normalisation.batch", "recurrent")
 _PCIE_3 = 15.75e9
 # Shares of the link's peak. A blocking copy is taken to go through pageable memory.
@@ -54,7 +53,7 @@ class Costs:
             self._host(host_work(call, kernels, self._setting.gpu)),
             sum(kernel.useful_flops for kernel in kernels),
             sum(seconds for seconds, by_arithmetic in times if by_arithmetic),
-            bool(_WAITING.fullmatch(call.name)),
+            rules_for(call.name).waits,
         )
 
     def _kernel(self, kernel: Kernel) -> tuple[float, bool]:

@@ -1,10 +1,9 @@
-"""A kernel as an amount of work, and the facts about tensors that decide it."""
+"""A kernel as an amount of work."""
 
-import math
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from trainprobe.records.activity import Operator, TensorSpec
+from trainprobe.records.activity import TensorSpec
 from trainprobe.records.gpu import Gpu
 
 
@@ -39,52 +38,3 @@ class Setting(NamedTuple):
         if tensor.itemsize == 1 and gpu.fp16_tflops:
             return "fp8"
         return "fp64" if tensor.itemsize >= 8 else "fp32"
-
-
-def count(tensor: TensorSpec) -> int:
-    return math.prod(tensor.shape)
-
-
-def size(*tensors: TensorSpec) -> int:
-    """Bytes in memory, so a broadcast dimension counts once."""
-    return sum(
-        t.itemsize * math.prod(n if step else min(n, 1) for n, step in _dimensions(t))
-        for t in tensors
-    )
-
-
-def inputs(call: Operator) -> list[TensorSpec]:
-    return list(_tensors(list(call.arguments.values())))
-
-
-def innermost(tensor: TensorSpec) -> int | None:
-    """The dimension along which memory is closest, counted from the end."""
-    steps = [(step, i) for i, (n, step) in enumerate(_dimensions(tensor)) if n > 1 and step]
-    return min(steps)[1] - len(tensor.shape) if steps else None
-
-
-def is_dense(tensor: TensorSpec) -> bool:
-    """Whether it fills its memory in some order of dimensions."""
-    expected = 1
-    for step, n in sorted((step, n) for n, step in _dimensions(tensor) if n > 1):
-        if step != expected:
-            return False
-        expected *= n
-    return True
-
-
-def is_channels_last(tensor: TensorSpec) -> bool:
-    rank = len(tensor.shape)
-    return rank > 3 and math.prod(tensor.shape[2:]) > 1 and innermost(tensor) == 1 - rank
-
-
-def _dimensions(tensor: TensorSpec) -> Iterator[tuple[int, int]]:
-    return zip(tensor.shape, tensor.stride, strict=True)
-
-
-def _tensors(value: Any) -> Iterator[TensorSpec]:
-    if isinstance(value, TensorSpec):
-        yield value
-    elif isinstance(value, list):
-        for item in value:
-            yield from _tensors(item)

@@ -5,15 +5,13 @@ Ampere cards; those for 16-bit floats and for older cards are reasoned, and unme
 kernels are left out.
 """
 
-import itertools
 import math
-from typing import Literal, NamedTuple
 
 import torch
 
 from trainprobe.gpu.catalogue.measurements import workspace_share
 from trainprobe.gpu.device.card import card
-from trainprobe.records.activity import Operator
+from trainprobe.gpu.operators.convolutions import Convolution
 from trainprobe.units import round_up
 
 _SMALLEST = 1 << 20  # the step after this is a kernel that needs none
@@ -25,38 +23,6 @@ _SEARCH = (
     "With cudnn.benchmark, the first call of each convolution borrows free memory to time its "
     "kernels and then empties the cache. That brief peak cannot fail, and is left out."
 )
-
-Pass = Literal["output", "input", "weight"]
-
-
-class Convolution(NamedTuple):
-    """One of the three passes over a layer. A transposed layer is described by its mirror."""
-
-    computes: Pass
-    input: tuple[int, ...]
-    output: tuple[int, ...]
-    weight: tuple[int, ...]
-    strided: bool
-    dtype: str
-    itemsize: int
-    channels_last: bool
-
-
-def passes(call: Operator, channels_last: bool) -> tuple[Convolution, ...]:
-    """Those that a convolution or its backward runs, in the order of their outputs."""
-    a = call.arguments
-    x, weight = a["input"], a["weight"]
-    y = a.get("grad_output") or (call.outputs or call.written)[0]
-    if not all(x.shape) or a["groups"] == x.shape[1] > 1:
-        return ()  # depthwise kernels read their operands where they lie
-    order: list[Pass] = ["input", "output"] if a["transposed"] else ["output", "input"]
-    if "output_mask" in a:
-        order = [order[1], "weight"]
-    if a["transposed"]:
-        x, y = y, x
-    rest = x.shape, y.shape, weight.shape, max(a["stride"]) > 1, x.dtype, x.itemsize, channels_last
-    wanted = itertools.compress(order, a.get("output_mask", [True]))
-    return tuple(Convolution(computes, *rest) for computes in wanted)
 
 
 def borrow(layer: Convolution) -> None:

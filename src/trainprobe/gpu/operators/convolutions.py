@@ -1,17 +1,42 @@
 """Convolutions: implicit matrix products, except for depthwise ones."""
 
+import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from trainprobe.gpu.timing.kernels import Kernel, Setting, count, is_channels_last, size
-from trainprobe.gpu.timing.products import tiled
-from trainprobe.gpu.timing.streaming import copy_of
+from trainprobe.gpu.operators.layouts import (
+    count,
+    is_channels_last,
+    result_of,
+    runs_along_channels,
+    size,
+)
+from trainprobe.gpu.operators.pointwise import copy_of
+from trainprobe.gpu.operators.products import tiled
+from trainprobe.gpu.operators.reductions import partial_results
+from trainprobe.gpu.operators.registry import Arguments, register
+from trainprobe.gpu.operators.scratch import Scratch, copies_of
+from trainprobe.gpu.operators.tensors import format_of, like, torch
+from trainprobe.gpu.timing.kernels import Kernel, Setting
 from trainprobe.records.activity import Operator, TensorSpec
 from trainprobe.records.gpu import Gpu
 from trainprobe.units import round_up
 
 _FUSED_WINOGRAD_PENALTY = 1.5  # its transforms run on the same units as its products
+
+
+class Convolution(NamedTuple):
+    """One of the three passes over a layer, as far as cuDNN's workspace depends on it."""
+
+    computes: str  # "output", "input" or "weight"
+    input: tuple[int, ...]
+    output: tuple[int, ...]
+    weight: tuple[int, ...]
+    strided: bool
+    dtype: str
+    itemsize: int
+    channels_last: bool
 
 
 class _Shape(NamedTuple):
@@ -42,28 +67,86 @@ class _Shape(NamedTuple):
         return size(self.source, self.weight, self.result)
 
 
-def convolution(call: Operator, setting: Setting) -> list[Kernel]:
-    a = call.arguments
+def _format(a: Arguments) -> Any:
+    """cuDNN works channels-last if either the input or the weight is."""
+    formats = {format_of(a["input"]), format_of(a["weight"])}
+    formats.discard(torch.contiguous_format)
+    if not formats or a["input"].dtype == torch.double:
+        return torch.contiguous_format
+    return formats.pop()
+
+
+def _shape(a: Arguments) -> Any:
     x, weight = a["input"], a["weight"]
-    y = a.get("grad_output") or (call.outputs or call.written)[0]
-    last = is_channels_last(x) or is_channels_last(weight)
+    for name in ("weight", "bias"):
+        if a[name] is not None and a[name].dtype != x.dtype:
+            raise RuntimeError(
+                f"Input type ({x.dtype}) and {name} type ({a[name].dtype}) should be the same"
+            )
+    expected = weight.shape[0] if a["transposed"] else weight.shape[1] * a["groups"]
+    if x.shape[1] != expected:
+        raise RuntimeError(
+            f"Given groups={a['groups']}, weight of size {list(weight.shape)}, expected "
+            f"input{list(x.shape)} to have {expected} channels, but got {x.shape[1]} instead"
+        )
+    return like(torch.ops.aten.convolution(*a.values()), _format(a))
+
+
+def _backward_shape(a: Arguments) -> Any:
+    wanted, memory_format = a["output_mask"], _format(a)
+    return (
+        like(a["input"], memory_format) if wanted[0] else None,
+        like(a["weight"], memory_format) if wanted[1] else None,
+        a["weight"].new_empty(a["grad_output"].shape[1]) if wanted[2] else None,
+    )
+
+
+def _describe(call: Operator, is_last: Callable[[TensorSpec], bool]) -> tuple[_Shape, list[str]]:
+    """The layer, and the passes that the call runs, in the order of their outputs."""
+    a = call.arguments
+    x, weight, y = a["input"], a["weight"], a.get("grad_output") or result_of(call)
     source, result = (y, x) if a["transposed"] else (x, y)
     stride, dilated = math.prod(a["stride"]), max(a["dilation"]) > 1
-    shape = _Shape(source, weight, result, a["groups"], stride, dilated, last)
+    last = is_last(x) or is_last(weight)
     there, back = ("data", "forward") if a["transposed"] else ("forward", "data")
+    wanted = (False, *a["output_mask"]) if "output_mask" in a else (True,)
+    passes = list(itertools.compress((there, back, "weight"), wanted))
+    return _Shape(source, weight, result, a["groups"], stride, dilated, last), passes
+
+
+def _scratch(call: Operator) -> Scratch:
+    a, (shape, passes) = call.arguments, _describe(call, is_channels_last)
+    x, source = a["input"], shape.source
+    if not all(x.shape) or shape.groups == x.shape[1] > 1:
+        passes = []  # depthwise kernels read their operands where they lie
+    layer = source.shape, shape.result.shape, shape.weight.shape, shape.stride > 1
+    computes = {"forward": "output", "data": "input", "weight": "weight"}
+    sums_bias = "output_mask" in a and a["output_mask"][2]
+    pixels = [0, *range(2, len(x.shape))]
+    return Scratch(
+        copies_of(call, "input", "weight", "grad_output", channels_last=shape.last),
+        elastic=tuple(
+            Convolution(computes[name], *layer, source.dtype, source.itemsize, shape.last)
+            for name in passes
+        ),
+        by_card=partial_results(a["grad_output"], pixels) if sums_bias else None,
+    )
+
+
+def _time(call: Operator, setting: Setting) -> list[Kernel]:
+    a, (shape, passes) = call.arguments, _describe(call, runs_along_channels)
+    x, y = a["input"], shape.source if a["transposed"] else shape.result
     if "output_mask" in a:
-        passes = [name for name, on in zip((back, "weight"), a["output_mask"], strict=False) if on]
         extra = [Kernel("reduction.outer", size(y), count(y))] * bool(a["output_mask"][2])
     else:
-        passes = [there]
         extra = [Kernel("elementwise.broadcast", 2 * size(y), count(y))] * bool(a["bias"])
-    extra += [copy_of(t) for t in (x, y) if last and _is_planar(t)]
-    rule = _depthwise if shape.groups > 1 and weight.shape[1] == 1 else _implicit_product
+    extra += [copy_of(t) for t in (x, y) if shape.last and _is_planar(t)]
+    rule = _depthwise if shape.groups > 1 and shape.weight.shape[1] == 1 else _implicit_product
     return [kernel for name in passes for kernel in rule(shape, name, setting)] + extra
 
 
 def _is_planar(tensor: TensorSpec) -> bool:
-    return min(tensor.shape[1], math.prod(tensor.shape[2:])) > 1 and not is_channels_last(tensor)
+    return min(tensor.shape[1], math.prod(tensor.shape[2:])) > 1 and not runs_along_channels(tensor)
 
 
 def _implicit_product(shape: _Shape, name: str, setting: Setting) -> list[Kernel]:
@@ -158,3 +241,9 @@ def _cudnn_takes_planar(shape: _Shape) -> bool:
     if shape.dilated or window not in ((1, 1), (3, 3), (5, 5)) or width < 7:
         return False
     return shape.stride == 1 or channels >= 512 or (channels >= 256 and width >= 28)
+
+
+# Convolutions predict offsets, which are small; linear layers predict scores, which compete.
+register("*convolution*", heavy=True, guess_scale=0.25)
+register("aten::convolution", shape=_shape, scratch=_scratch, time=_time)
+register("aten::convolution_backward", shape=_backward_shape, scratch=_scratch, time=_time)

@@ -1,17 +1,63 @@
-"""Matrix products, and the layers made of them: attention and recurrent layers."""
+"""Matrix products."""
 
 import functools
 import math
+from typing import Any
 
-from trainprobe.gpu.timing.kernels import Kernel, Setting, count, inputs, size
-from trainprobe.gpu.timing.streaming import copy_of
+from trainprobe.gpu.operators.layouts import count, inputs, nbytes, size
+from trainprobe.gpu.operators.pointwise import copy_of
+from trainprobe.gpu.operators.registry import Arguments, aten, register
+from trainprobe.gpu.operators.scratch import Scratch
+from trainprobe.gpu.operators.tensors import torch
+from trainprobe.gpu.timing.kernels import Kernel, Setting
 from trainprobe.records.activity import Operator, TensorSpec
 from trainprobe.units import round_up
 
+PRODUCTS = aten("""
+    mm bmm mv dot vdot addmm addmm_ addbmm addbmm_ baddbmm baddbmm_ addmv addmv_
+    _addmm_activation _grouped_mm _scaled_mm _int_mm
+""")
+_AFFORDABLE = 1 << 25  # multiply-adds
 # Tiles of the output that the libraries choose from, each with its cost per element.
 _TENSOR_TILES = ((128, 128, 1.0), (128, 64, 1.1), (64, 64, 1.3), (128, 32, 1.4), (32, 32, 2.0))
 _PLAIN_TILES = ((128, 128, 1.0), (128, 64, 1.03), (64, 64, 1.1), (128, 32, 1.15), (32, 32, 1.4))
 _SHORTEST_SPLIT = 256  # of the inner dimension, when it is shared out to idle multiprocessors
+
+
+def _same_dtypes(a: Arguments) -> Any:
+    """cuBLAS refuses mixed operands, and the meta kernels do not."""
+    left, right = [v.dtype for v in a.values() if isinstance(v, torch.Tensor)][-2:]
+    if left != right:
+        raise RuntimeError(f"mat1 and mat2 must have the same dtype, but got {left} and {right}")
+    return NotImplemented
+
+
+def _grouped_shape(a: Arguments) -> Any:
+    """The meta kernel takes only bf16, although CUDA loops over the groups for other dtypes."""
+    left, right, offsets = a["self"], a["mat2"], a["offs"]
+    groups = [len(left if left.dim() == 3 else offsets)] if left.dim() == right.dim() else []
+    shape = [*groups, left.shape[-2], right.shape[-1]]
+    return left.new_empty(shape, dtype=a.get("out_dtype") or left.dtype)
+
+
+def _opaque(call: Operator) -> bool:
+    """By arithmetic, not size: thin products move coordinates, and shapes depend on those."""
+    right = [t for t in inputs(call) if t.shape][-1]  # an fp8 product's scales may be numbers
+    return count(call.outputs[0]) * right.shape[-2:][0] > _AFFORDABLE
+
+
+def _scratch(call: Operator) -> Scratch:
+    """cuBLAS takes row- or column-major matrices; anything else is copied."""
+
+    def usable(t: TensorSpec) -> bool:
+        if len(t.shape) < 2:
+            return True
+        (rows, columns), (down, across) = t.shape[-2:], t.stride[-2:]
+        by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
+        return by_rows or ((down == 1 or rows == 1) and (across >= rows or columns == 1))
+
+    operands = [v for k, v in call.arguments.items() if isinstance(v, TensorSpec) and k != "out"]
+    return Scratch(workspaces=tuple(nbytes(t) for t in operands[-2:] if not usable(t)), blas=True)
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -45,7 +91,7 @@ def product(batch: int, m: int, n: int, k: int, like: TensorSpec, setting: Setti
     return Kernel(f"matrix_product.{variant}", moved, outputs, flops, unit, 2.0 * batch * m * n * k)
 
 
-def matrix_product(call: Operator, setting: Setting) -> list[Kernel]:
+def _time(call: Operator, setting: Setting) -> list[Kernel]:
     tensors = inputs(call)
     left, right = tensors[1:3] if "add" in call.name else tensors[:2]
     m, k = (1, *left.shape)[-2:]
@@ -65,44 +111,6 @@ def matrix_product(call: Operator, setting: Setting) -> list[Kernel]:
     return [*(copy_of(t) for t in (left, right) if 1 not in t.stride[-2:]), kernel]
 
 
-def attention(call: Operator, setting: Setting) -> list[Kernel]:
-    """Fused kernels keep the scores on the chip, and skip the tiles that a causal mask hides."""
-    a, backward = call.arguments, "backward" in call.name
-    query, key, value = a["query"], a["key"], a["value"]
-    heads, rows, columns = math.prod(query.shape[:-2]), query.shape[-2], key.shape[-2]
-    share = min(0.5 + 64 / max(columns, 1), 1.0) if a.get("is_causal") else 1.0
-    passes = 2.5 if backward else 1.0
-    width = round_up(query.shape[-1], 32) + round_up(value.shape[-1], 32)
-    blocks = round_up(heads * math.ceil(rows / 64), setting.gpu.sm_count)
-    scores = blocks * 64 * round_up(columns, 64) * share
-    useful = 2.0 * passes * heads * rows * columns * (query.shape[-1] + value.shape[-1]) * share
-    variant = next((name for name in ("flash", "cudnn") if name in call.name), "efficient")
-    unit = setting.unit(query, "matmul")
-    if query.itemsize == 4 and setting.gpu.tf32_tflops:  # three TF32 products stand in for one
-        variant, unit = "fp32", "tf32"
-    kind = f"attention.{variant}{'_backward' * backward}"
-    moved = size(*inputs(call), *call.outputs)
-    return [Kernel(kind, moved, scores, 2 * passes * scores * width, unit, useful)]
-
-
-def recurrent(call: Operator, setting: Setting) -> list[Kernel]:
-    """For each layer, one product over the whole sequence and then a small one for each step."""
-    a = call.arguments
-    x, batch = a["input"], a["states"][0].shape[1]
-    tokens = count(x) // max(x.shape[-1], 1)
-    steps = a["batch_sizes"].shape[0] if a["batch_sizes"] else x.shape[0]
-    matrices = [weight for weight in a["weights"] if len(weight.shape) == 2]
-    each_layer = len(matrices) // (a["layers"] * (2 if a["bidirectional"] else 1))
-    setting = Setting(setting.gpu, {"matmul_tf32": setting.unit(x, "cudnn") == "tf32"})
-    kernels = []
-    for position, weight in enumerate(matrices):
-        gates, width = weight.shape
-        whole = product(1, tokens, gates, width, x, setting)._replace(kind="recurrent.whole")
-        step = product(1, batch, gates, width, x, setting)
-        stepwise = Kernel(
-            "recurrent.steps", size(weight) + 4 * tokens * gates * x.itemsize,
-            tokens * gates, steps * step.flops, step.unit, whole.useful_flops, 2 * steps,
-        )  # fmt: skip
-        kernels.append(stepwise if position % each_layer else whole)
-        kernels += [whole] if "backward" in call.name else []  # the weight's gradient
-    return kernels
+register(PRODUCTS, scratch=_scratch, time=_time, heavy=True, opaque=_opaque)
+register(aten("mm addmm bmm baddbmm"), shape=_same_dtypes)
+register("aten::_grouped_mm", shape=_grouped_shape)

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from trainprobe.gpu.device.card import card
-from trainprobe.gpu.device.plans import each
 from trainprobe.gpu.device.tensors import is_virtual
+from trainprobe.gpu.nested import leaves
 from trainprobe.when_imported import when_imported
 
 # Without a GPU these fall back on plain operators, whose memory is not that of the real run.
@@ -118,9 +118,7 @@ def _links_to_torch(path: str) -> bool:
 def _guarded(function: Callable[..., Any], extension: str) -> Callable[..., Any]:
     @functools.wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        tensors: list[torch.Tensor] = []
-        each(torch.Tensor, tensors.append, (args, kwargs))
-        if any(map(is_virtual, tensors)):
+        if any(map(is_virtual, leaves(torch.Tensor, (args, kwargs)))):
             raise card.refuse(reason(f"the extension {extension}"))
         return function(*args, **kwargs)
 
