@@ -1,5 +1,6 @@
 """Telling an exception that is trainprobe's fault from one that is the program's."""
 
+from trainprobe.errors import Bug
 import dis
 import traceback
 from collections.abc import Iterator
@@ -24,7 +25,10 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def our_bug(error: BaseException) -> BaseException | None:
     """The failure of our own code behind this error, even if the program wrapped it."""
-    return next(filter(_failed_in_our_code, causes(error)), None)
+    for link in causes(error):
+        if isinstance(link, Bug) or _failed_in_our_code(link):
+            return link
+    return None
 
 
 def failure(error: BaseException) -> Record[Any]:
