@@ -32,7 +32,8 @@ def test_our_failure_is_ours(runner, script, body):
 
 
 @pytest.mark.parametrize(
-    "body", ["x.view(3)", "x[7]", "x @ torch.ones(5).cuda()", "model()", "open(None)", "x.to(1.5, 2, 3)"]
+    "body",
+    ["x.view(3)", "x[7]", "x @ torch.ones(5).cuda()", "model()", "open(None)", "x.to(1.5, 2, 3)"],
 )
 def test_the_programs_failure_is_the_programs(runner, script, body):
     assert reason(runner, script, body).startswith("The program raised")

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -50,6 +51,7 @@ class Card:
         self.assumptions: dict[str, None] = {}
         self.warnings: dict[str, None] = {}
         self.refusals: list[str] = []
+        self.on_read: Callable[[torch.Tensor], None] | None = None  # hears what the host reads
         self.compiles = False  # the program has called torch.compile
         self.estimated_bytes = 0
         self.workspaces: dict[object, int] = {}  # cuDNN's choice for each convolution

@@ -135,6 +135,8 @@ def _keep_recipe(node: Node, plan: CallPlan, args: Any, kwargs: Any, outputs: li
 
 def read(tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
     """The tensor's values on the CPU, not to be changed, and whether they are exact."""
+    if card.on_read is not None:
+        card.on_read(tensor)
     ref = freeze(tensor)
     with host.plain_torch():
         _settle(ref)

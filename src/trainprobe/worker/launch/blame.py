@@ -1,12 +1,11 @@
 """Telling an exception that is trainprobe's fault from one that is the program's."""
 
-from trainprobe.errors import Bug
 import dis
 import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from trainprobe.errors import UsageError
+from trainprobe.errors import Bug, UsageError
 from trainprobe.records.record import Record
 from trainprobe.worker.launch.frames import is_own_file
 
