@@ -4,7 +4,8 @@ import pytest
 
 from trainprobe.commands.batch.command import Limits, search_all
 from trainprobe.commands.describe.ranks import batches
-from trainprobe.commands.fit.remedies import Case, sharding
+from trainprobe.commands.fit.case import Case
+from trainprobe.commands.fit.remedies.sharding import sharding
 from trainprobe.commands.options.setup import Where, make_target
 from trainprobe.commands.plan.command import plan_all
 from trainprobe.commands.plan.options import read_options

@@ -22,6 +22,9 @@ class Target:
     settings: Mapping[str, str] = field(default_factory=dict)  # --set NAME=VALUE
     payload: bytes | None = None  # a live Job from the caller's process, by cloudpickle
 
+    def has_flag(self, flag: str) -> bool:
+        return any(word.partition("=")[0] == flag for word in self.args)
+
 
 @dataclass(frozen=True)
 class TimingOptions:
@@ -54,6 +57,30 @@ NewTask = TypeVar("NewTask", bound=Task[Any])
 
 
 @dataclass(frozen=True)
+class Change:
+    """Something altered from outside the program. As text, it tells the user how to do the same.
+
+    A subclass overrides `edit`, `apply` or `install`, by what it alters.
+    """
+
+    def edit(self, target: Target) -> Target:
+        return target
+
+    def apply(self, trial: "Trial") -> "Trial":
+        return replace(trial, target=self.edit(trial.target), changes=(*trial.changes, self))
+
+    def install(self, watcher: Any) -> None:
+        """Called in the worker before the program starts. Only this method may import torch."""
+
+    def for_job(self) -> "Change":
+        """What the built-in loop takes in its place, where it has a flag for it."""
+        return self
+
+    def suited(self, target: Target) -> "Change":
+        return self.for_job() if target.kind == "job" else self
+
+
+@dataclass(frozen=True)
 class Trial(Generic[AnyTask]):
     """Exactly one of `gpu` (simulate) and `device` (measure) is set."""
 
@@ -70,9 +97,7 @@ class Trial(Generic[AnyTask]):
     forced: tuple[str, ...] = ()  # the lines of branches to take once, whatever their tests say
     weights: bool = True  # False is --no-weights
     explain_oom: bool = True  # follow a simulated OOM with a run that is not capped
-    changes: tuple[
-        str, ...
-    ] = ()  # made from outside the program, as worker/changes/hooked.py names them
+    changes: tuple[Change, ...] = ()  # that have been applied to it, in order
     stacks: bool = False  # record the whole stack of each allocation
     timeout: float = 600.0
     environment: Mapping[str, str] = field(default_factory=dict)

@@ -159,4 +159,4 @@ class Runner:
 def _summary(trial: Trial[Any]) -> str:
     where = f"a virtual {trial.gpu.name}" if trial.gpu else trial.device
     ranks = f", rank {trial.world.rank} of {trial.world.size}" if trial.world and trial.gpu else ""
-    return f"{command_line(trial.target)} on {where}{ranks}"
+    return ". ".join([f"{command_line(trial.target)} on {where}{ranks}", *map(str, trial.changes)])

@@ -2,14 +2,15 @@
 
 import dataclasses
 import difflib
-import importlib
 import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
 
 from trainprobe.errors import UsageError
+from trainprobe.records.changes import MARKS
 from trainprobe.records.trial import Target
+from trainprobe.worker.jobs.flags import parse_flags
 from trainprobe.worker.launch import sources
 from trainprobe.worker.launch.notebook import read_cells
 from trainprobe.worker.launch.settings import check_settings
@@ -18,7 +19,6 @@ _FORMS = "train.py, -m package.train, train.ipynb, file.py:name or timm:resnet50
 _PYTHON = re.compile(r"python[\d.]*(\.exe)?")
 _HARMLESS_OPTIONS = ("-u", "-B")
 _LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "uv", "bash", "sh", "srun", "mpirun")
-_PLACEHOLDERS = ("{batch}", ":batch:")
 
 
 def parse_target(
@@ -148,7 +148,5 @@ def _check_job(target: Target) -> None:
             f"Unknown kind of target: {target.name}. "
             "Before the colon comes torchvision, timm, hf or a .py file."
         )
-    if not any(mark in word for word in target.args for mark in _PLACEHOLDERS):
-        importlib.import_module("trainprobe.worker.jobs.flags").parse_flags(
-            target.args, target.name
-        )
+    if not any(mark in word for word in target.args for mark in MARKS):
+        parse_flags(target.args, target.name)

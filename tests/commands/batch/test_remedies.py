@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 
 from trainprobe.commands.fit.advice import advise
+from trainprobe.commands.fit.case import Case
 from trainprobe.commands.fit.knobs import batch_knobs
-from trainprobe.commands.fit.remedies import Case, leaner_optimizer, smaller_batch
+from trainprobe.commands.fit.remedies.optimizer import leaner_optimizer
+from trainprobe.commands.fit.remedies.smaller_batch import smaller_batch
 from trainprobe.commands.options.setup import Where, make_target
 from trainprobe.commands.verdict.assess import assess
 from trainprobe.records.activity import Activity, Loop, Reading

@@ -5,8 +5,8 @@ import pytest
 from trainprobe import UsageError
 from trainprobe.commands.batch.command import Limits, check_target, search_all
 from trainprobe.commands.fit.command import assess_all
-from trainprobe.commands.options.placeholder import with_size
 from trainprobe.commands.verdict.assess import assess
+from trainprobe.records.changes import Size
 from trainprobe.records.trial import Target
 
 # About 8 MiB for each sample, so a batch of some tens fills 1 GiB.
@@ -144,6 +144,10 @@ def test_an_effective_batch_counts_the_gradients_that_stay(runner, script, trial
     assert by_hand.verdict == "fits"
     assert answer.peak_allocated_bytes == pytest.approx(by_hand.peak_allocated_bytes, rel=0.01)
     assert answer.peak_allocated_bytes > without.peak_allocated_bytes + 2**25
+
+
+def with_size(target, size):
+    return Size(size).edit(target)
 
 
 def test_where_the_size_goes():

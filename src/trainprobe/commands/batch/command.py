@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trainprobe.commands.options.placeholder import with_flag, with_size
 from trainprobe.commands.options.setup import Settings, TargetLike, Where, check_epochs, make_target
 from trainprobe.commands.options.worlds import Counts
 from trainprobe.commands.search import accumulation, reach
@@ -17,6 +16,7 @@ from trainprobe.commands.verdict.ranks import global_batch
 from trainprobe.commands.verdict.ruling import undecided
 from trainprobe.errors import UsageError
 from trainprobe.records.batch import Batch, BatchResult, SizeTrial
+from trainprobe.records.changes import Flag, Size
 from trainprobe.records.notices import Notice
 from trainprobe.records.results import Fit
 from trainprobe.records.trial import Target, Trial
@@ -24,7 +24,7 @@ from trainprobe.records.world import World
 from trainprobe.runner.runner import Runner
 from trainprobe.runner.targets import command_line
 from trainprobe.units import format_size, parse_fraction
-from trainprobe.worker.jobs.flags import parse_flags
+from trainprobe.worker.jobs.flags import job_flags
 
 
 def batch(
@@ -64,7 +64,7 @@ def batch(
     for name, value in (("precision", precision), ("objects", objects)):
         if value is not None and chosen.kind != "job":
             raise UsageError(f"{name} is for a Job or a module. Give a script its own arguments.")
-        chosen = chosen if value is None else with_flag(chosen, f"--{name}", value)
+        chosen = chosen if value is None else Flag(f"--{name}", value).edit(chosen)
     check_target(chosen, limits, epochs)
     world = nproc, nodes, ranks, network
     trials = Where(gpu, device, memory, values, weights, timeout, *world).trials(chosen)
@@ -74,15 +74,14 @@ def batch(
 
 def check_target(target: Target, limits: Limits, epochs: float | None = None) -> None:
     """Raise UsageError for what is wrong before any run."""
-    sample = with_size(target, limits.sizes()[0])
+    sample = Size(limits.sizes()[0]).edit(target)
     check_epochs(epochs)
-    if target.kind == "job":
-        flags = parse_flags(sample.args, sample.name)
-        if limits.effective and (flags.inference or flags.accumulate > 1):
-            raise UsageError(
-                "--effective-batch chooses the accumulation of a training run. "
-                "Leave out --accumulate and --inference."
-            )
+    flags = job_flags(sample)
+    if flags and limits.effective and (flags.inference or flags.accumulate > 1):
+        raise UsageError(
+            "--effective-batch chooses the accumulation of a training run. "
+            "Leave out --accumulate and --inference."
+        )
 
 
 def search_all(
@@ -103,7 +102,7 @@ def _search_ranks(runner: Runner, trial: Trial, limits: Limits, epochs: float | 
     if not (limits.effective and trial.world):
         return search(runner, trial, limits, epochs=epochs)
     # Ranks that split a layer share their batch, and only a run shows that.
-    probe = assess(runner, replace(trial, target=with_size(trial.target, limits.sizes()[0])))
+    probe = assess(runner, Size(limits.sizes()[0]).apply(trial))
     replicas = probe.activity.replicas if probe.record.findings else trial.world.size
     if limits.effective % replicas:
         raise UsageError(
@@ -166,12 +165,12 @@ def _add_use(result: Batch, found: Search, target: Target, limits: Limits) -> No
     """How to use the size, and what it does to the count of updates."""
     size, chosen = found.size, found.chosen
     assert size is not None and chosen is not None
-    filled, activity = with_size(target, size), chosen.activity
+    filled, activity = Size(size).edit(target), chosen.activity
     if limits.effective:
         result.accumulation_steps = steps = limits.effective // (size * activity.replicas)
         result.assumptions += [accumulation.ASSUMPTION] * (steps > 2)
         if target.kind == "job" and steps > 1:
-            filled = with_flag(filled, "--accumulate", steps)
+            filled = Flag("--accumulate", steps).edit(filled)
         if samples := reach.data_size(activity, size):
             result.updates_per_epoch = -(-samples // limits.effective)
     result.command_line = _command(filled, chosen.trial.world)

@@ -9,7 +9,6 @@ from typing import Any
 from trainprobe.commands.bench.baseline import read_baseline
 from trainprobe.commands.bench.regressions import Baseline, compare
 from trainprobe.commands.bench.rows import recommend, rows_of, warnings_about
-from trainprobe.commands.options.placeholder import has_placeholder
 from trainprobe.commands.options.setup import Settings, TargetLike, Where, make_target
 from trainprobe.commands.verdict.assess import about
 from trainprobe.errors import UsageError
@@ -17,6 +16,7 @@ from trainprobe.gpu.catalogue.local import local_accelerator
 from trainprobe.job import Job
 from trainprobe.records.bench import BenchResult
 from trainprobe.records.bench_trials import CASES, Bench, BenchFindings, Status
+from trainprobe.records.changes import has_placeholder
 from trainprobe.records.modes import parse_modes
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target, Trial

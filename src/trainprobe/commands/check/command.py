@@ -20,7 +20,7 @@ from trainprobe.records.record import Record
 from trainprobe.records.trial import Target, Trial
 from trainprobe.records.wording import nearest
 from trainprobe.runner.runner import Runner
-from trainprobe.worker.jobs.flags import parse_flags
+from trainprobe.worker.jobs.flags import job_flags
 
 Names = str | Sequence[str]
 
@@ -232,12 +232,10 @@ def _axis(word: str) -> tuple[str, int]:
 
 def _job_steps(target: Target) -> int | None:
     """The built-in loop's own --steps, where it was given."""
-    if target.kind != "job":
-        return None
-    flags = parse_flags(target.args, target.name)
-    if flags.inference:
+    flags = job_flags(target)
+    if flags and flags.inference:
         raise UsageError("check is about training. Leave out --inference.")
-    return flags.steps if any(word.partition("=")[0] == "--steps" for word in target.args) else None
+    return flags.steps if flags and target.has_flag("--steps") else None
 
 
 def _resume_words(target: Target, words: Names | None) -> list[str] | None:

@@ -1,10 +1,12 @@
 """After `oom` or `tight`: try the remedies, combine them if need be, and rank what helped."""
 
+import importlib
+import pkgutil
 import time
-from collections.abc import Callable
 from dataclasses import replace
 
-from trainprobe.commands.fit.remedies import REMEDIES, Case, Tested
+from trainprobe.commands.fit import remedies
+from trainprobe.commands.fit.case import Case, Recipe, Tested
 from trainprobe.commands.verdict.assess import Assessment, assess
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpu
@@ -35,10 +37,10 @@ def advise(runner: Runner, assessment: Assessment, epochs: float | None = None) 
     case, deadline = Case(runner, base, epochs), time.monotonic() + _SECONDS
     helped: dict[str, Tested] = {}
     late = []
-    for name, remedy in REMEDIES:
+    for name, recipe in _recipes():
         if time.monotonic() > deadline:
             late.append(name)
-        elif tested := _attempt(remedy, case):
+        elif tested := _attempt(recipe, case):
             helped[name] = tested
     here = {name: t for name, t in helped.items() if _is_same_hardware(t.assessment, base)}
     if here and not any(_fits(tested) for tested in here.values()):
@@ -51,9 +53,19 @@ def advise(runner: Runner, assessment: Assessment, epochs: float | None = None) 
     return replace(fit, remedies=[_remedy(*each) for each in ranked], advice=case.notes)
 
 
-def _attempt(remedy: Callable[[Case], Tested | None], case: Case) -> Tested | None:
+def _recipes() -> list[tuple[str, Recipe]]:
+    found = {
+        each.name.replace("_", "-"): importlib.import_module(
+            f"{remedies.__name__}.{each.name}"
+        ).RECIPE
+        for each in pkgutil.iter_modules(remedies.__path__)
+    }
+    return sorted(found.items(), key=lambda item: item[1].order)
+
+
+def _attempt(recipe: Recipe, case: Case) -> Tested | None:
     try:
-        return remedy(case)
+        return recipe.attempt(case)
     except UsageError:  # the change does not suit this program
         return None
 
@@ -62,12 +74,12 @@ def _combined(case: Case, helped: dict[str, Tested], deadline: float) -> dict[st
     """Add one remedy to another until the run fits. One may only help once another has."""
     first = next(iter(helped))
     names, steps = [first], [helped[first]]
-    for name, remedy in REMEDIES:
+    for name, recipe in _recipes():
         if _fits(steps[-1]) or time.monotonic() > deadline:
             break
-        if name in (first, "sharding", "larger-card"):
+        if name == first or not recipe.combines:
             continue
-        if tested := _attempt(remedy, Case(case.runner, steps[-1].assessment, case.epochs)):
+        if tested := _attempt(recipe, Case(case.runner, steps[-1].assessment, case.epochs)):
             names.append(name)
             steps.append(tested)
     if len(steps) == 1:

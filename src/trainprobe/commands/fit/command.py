@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from trainprobe.commands.fit.advice import advise_all
 from trainprobe.commands.fit.snapshot import snapshot
-from trainprobe.commands.options.placeholder import refuse_placeholder
 from trainprobe.commands.options.setup import Settings, TargetLike, Where, check_epochs, make_target
 from trainprobe.commands.options.worlds import Counts
 from trainprobe.commands.speed.timed import assess_timed
 from trainprobe.commands.verdict.assess import Assessment, about
 from trainprobe.commands.verdict.ranks import fewest_cards
 from trainprobe.errors import UsageError
+from trainprobe.records.changes import has_placeholder
 from trainprobe.records.results import FitResult
 from trainprobe.records.trial import Trial
 from trainprobe.runner.runner import Runner
@@ -52,7 +52,11 @@ def assess_all(
     runner: Runner, trials: list[Trial], epochs: float | None, cpus: int | None = None
 ) -> list[Assessment]:
     check_epochs(epochs)
-    refuse_placeholder(trials[0].target)
+    if has_placeholder(trials[0].target):
+        raise UsageError(
+            "{batch} stands for a number that `trainprobe batch` searches for. "
+            "Use that command, or write the number."
+        )
     return [assess_timed(runner, trial, epochs, cpus) for trial in trials]
 
 

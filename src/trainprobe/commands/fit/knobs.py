@@ -1,14 +1,16 @@
 """Ways to change the batch size of a program that does not mark it."""
 
 import ast
+import functools
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
-from trainprobe.commands.options.placeholder import with_flag, with_size
 from trainprobe.records.activity import Activity
-from trainprobe.records.trial import Target, Trial
-from trainprobe.worker.jobs.flags import parse_flags
+from trainprobe.records.changes import Argument, Constant, Flag
+from trainprobe.records.trial import Change, Trial
+from trainprobe.worker.jobs.flags import job_flags
 from trainprobe.worker.launch.sources import parse_target_source
 
 _NAME = re.compile(
@@ -19,40 +21,60 @@ _NAME = re.compile(
 
 @dataclass(frozen=True)
 class Knob:
+    trial: Trial
     size: int  # as it is now
-    turn: Callable[[int], Trial]
-    wording: str  # what to do, with {batch} for the new size
+    change: Callable[[Any], Change]  # to another size
+
+    @property
+    def wording(self) -> str:
+        return str(self.change("{batch}"))
+
+    def turn(self, size: int) -> Trial:
+        return self.change(size).apply(self.trial)
+
+
+@dataclass(frozen=True)
+class LoaderSize(Change):
+    old: int
+    new: int
+
+    def __str__(self) -> str:
+        return f"Give batch_size={self.new} to each DataLoader that has {self.old}"
+
+    def install(self, watcher: Any) -> None:
+        from torch.utils.data import DataLoader
+
+        build = DataLoader.__init__
+
+        @functools.wraps(build)
+        def __init__(
+            loader: Any, dataset: Any, batch_size: Any = 1, *args: Any, **kwargs: Any
+        ) -> None:
+            build(
+                loader, dataset, self.new if batch_size == self.old else batch_size, *args, **kwargs
+            )
+
+        DataLoader.__init__ = __init__  # type: ignore[method-assign, assignment]
 
 
 def batch_knobs(trial: Trial, activity: Activity) -> Iterator[Knob]:
     """The likeliest first. A name only suggests a knob; a trial shows whether it works."""
     target = trial.target
-
-    def marked(size: int, new: Target, wording: str) -> Knob:
-        return Knob(size, lambda n: replace(trial, target=with_size(new, n)), wording)
-
-    if target.kind == "job":
-        flags = parse_flags(target.args, target.name)
-        yield marked(flags.batch_size, target, "Pass --batch-size {batch}")
+    if flags := job_flags(target):
+        yield Knob(trial, flags.batch_size, functools.partial(Flag, "--batch-size"))
         return
     trees = parse_target_source(target) or []
     given = list(_arguments(target.args))
-    for index, prefix, size, spelling in reversed(given):
-        args = (*target.args[:index], prefix + "{batch}", *target.args[index + 1 :])
-        yield marked(size, replace(target, args=args), f"Pass {spelling}{{batch}}")
+    for index, key, size in reversed(given):
+        yield Knob(trial, size, functools.partial(Argument, index, key))
     for flag, size in [] if given else _defaults(trees):
-        yield marked(size, with_flag(target, flag, "{batch}"), f"Pass {flag} {{batch}}")
+        yield Knob(trial, size, functools.partial(Flag, flag))
     for name, text in {**dict(_constants(trees)), **target.settings}.items():
         if _is_batch(name) and text.isdecimal():
-            new = replace(target, settings={**target.settings, name: "{batch}"})
-            yield marked(int(text), new, f"Set {name} = {{batch}}")
+            yield Knob(trial, int(text), functools.partial(Constant, name))
     loaders = [loop for loop in activity.loops if loop.batch_size]
     if old := next((x.batch_size for x in sorted(loaders, key=lambda x: not x.trains)), None):
-        yield Knob(
-            old,
-            lambda n: replace(trial, changes=(*trial.changes, f"loader {old} {n}")),
-            f"Give batch_size={{batch}} to each DataLoader that has {old}",
-        )
+        yield Knob(trial, old, functools.partial(LoaderSize, old))
 
 
 def _is_batch(name: str) -> bool:
@@ -60,14 +82,14 @@ def _is_batch(name: str) -> bool:
     return name == "-b" or bool(_NAME.fullmatch(word))
 
 
-def _arguments(args: tuple[str, ...]) -> Iterator[tuple[int, str, int, str]]:
-    """Each word that holds a batch size: its index, its text before the number, the number."""
+def _arguments(args: tuple[str, ...]) -> Iterator[tuple[int, str, int]]:
+    """Each word that holds a batch size: its index, what is typed before the number, the number."""
     for index, (before, word) in enumerate(zip(("", *args), args, strict=False)):
         key, equals, value = word.rpartition("=")
         if equals and value.isdecimal() and _is_batch(key):
-            yield index, key + equals, int(value), key + equals
+            yield index, key + equals, int(value)
         elif word.isdecimal() and before.startswith("-") and _is_batch(before):
-            yield index, "", int(word), f"{before} "
+            yield index, f"{before} ", int(word)
 
 
 def _defaults(trees: list[ast.Module]) -> Iterator[tuple[str, int]]:

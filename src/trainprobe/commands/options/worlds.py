@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 from trainprobe.errors import UsageError
+from trainprobe.records.changes import Flag
 from trainprobe.records.trial import Target
 from trainprobe.records.world import World
 
@@ -51,12 +51,12 @@ def make_worlds(
 
 def parallel_target(target: Target, has_ranks: bool) -> Target:
     """A job on several ranks uses DDP, unless it says otherwise."""
-    chosen = any(word.partition("=")[0] == "--parallel" for word in target.args)
+    chosen = target.has_flag("--parallel")
     if target.kind != "job" or chosen == has_ranks:
         return target
     if chosen:
         raise UsageError("--parallel needs the number of GPUs: put --nproc N before the target.")
-    return replace(target, args=(*target.args, "--parallel", "ddp"))
+    return Flag("--parallel", "ddp").edit(target)
 
 
 def _numbers(value: Counts, option: str, least: int) -> list[int]:

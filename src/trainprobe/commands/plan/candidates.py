@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, replace
 
-from trainprobe.commands.options.placeholder import has_placeholder, with_size
 from trainprobe.commands.plan.budget import Schedule, Work
 from trainprobe.commands.plan.options import PlanOptions
 from trainprobe.commands.plan.schedule import Shape, schedule_of, shape_of
@@ -13,6 +12,7 @@ from trainprobe.commands.verdict.assess import Assessment, assess
 from trainprobe.commands.verdict.judge import judge
 from trainprobe.commands.verdict.ruling import undecided, with_memory_of
 from trainprobe.records.activity import Activity
+from trainprobe.records.changes import Size, has_placeholder
 from trainprobe.records.record import activity_of
 from trainprobe.records.results import Fit
 from trainprobe.records.trial import Observe, TimingOptions, Trial
@@ -66,7 +66,7 @@ def find_candidates(
     """At least one, smallest first."""
 
     def run(size: int | None, known: Assessment | None = None) -> Candidate:
-        sized = trial if size is None else replace(trial, target=with_size(trial.target, size))
+        sized = trial if size is None else Size(size).apply(trial)
         first = known or _assess(runner, sized, timing)
         found, used = _before_it_overflows(runner, Candidate(size, first), timing)
         _add_schedule(runner, found, asked.cpus, used)

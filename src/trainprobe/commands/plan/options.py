@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from trainprobe.commands.options.placeholder import has_placeholder, with_size
 from trainprobe.commands.speed.timed import check_cpus
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpus
+from trainprobe.records.changes import Size, has_placeholder
 from trainprobe.records.trial import Target, Trial
 from trainprobe.units import parse_duration
 from trainprobe.worker.launch.sources import job_library
@@ -76,7 +76,7 @@ def read_options(
 
 def _check_target(target: Target, asked: PlanOptions) -> None:
     if asked.batch_sizes or has_placeholder(target):
-        with_size(target, 1)  # a script must say where the size goes
+        Size(1).edit(target)  # a script must say where the size goes
     if job_library(target) and not (asked.samples or asked.epochs):
         raise no_length(f"{target.name} has no data set")
 

@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from trainprobe.commands.options.placeholder import with_size
 from trainprobe.commands.search import reach
 from trainprobe.commands.search.accumulation import accumulating
 from trainprobe.commands.search.sizes import Outcome, Probe, bracket, next_size
@@ -15,6 +14,7 @@ from trainprobe.commands.verdict.ruling import with_capacity
 from trainprobe.errors import UsageError
 from trainprobe.records.activity import Activity
 from trainprobe.records.batch import Limit
+from trainprobe.records.changes import Size
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
 from trainprobe.runner.runner import Runner
@@ -91,7 +91,7 @@ def search(
     `resize` makes the trial for a size, if no placeholder does. `known` is an earlier trial
     and its size, to start the curve from.
     """
-    resize = resize or (lambda size: replace(trial, target=with_size(trial.target, size)))
+    resize = resize or (lambda size: Size(size).apply(trial))
     searcher = _Searcher(runner, resize, limits, epochs)
     hints = [searcher.probe(*known)] if known else []
     while (size := searcher.next(hints)) is not None:

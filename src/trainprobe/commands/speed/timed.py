@@ -10,6 +10,7 @@ from trainprobe.commands.speed.stopwatch import with_measured_step
 from trainprobe.commands.verdict.assess import Assessment, assess
 from trainprobe.errors import UsageError
 from trainprobe.records.activity import Activity
+from trainprobe.records.changes import Flag
 from trainprobe.records.notices import Notice
 from trainprobe.records.trial import Observe, TimingOptions, Trial
 from trainprobe.runner.runner import Runner
@@ -85,9 +86,8 @@ def _needs_another_run(trial: Trial, activity: Activity, timing: TimingOptions) 
 def _timed_trial(trial: Trial, seen: Activity, timing: TimingOptions, too_large: bool) -> Trial:
     if trial.device is None:  # only the loader is still to be timed
         return replace(with_loader_timing(trial, timing), capped=not too_large)
-    target = trial.target
-    if target.kind == "job" and len(seen.steps) > 1:
+    if trial.target.kind == "job" and len(seen.steps) > 1:
         step = statistics.median(b.clock - a.clock for a, b in pairwise(seen.steps))
         steps = min(max(math.ceil(timing.step_seconds / step), _JOB_STEPS[0]), _JOB_STEPS[1])
-        target = replace(target, args=(*target.args, "--steps", str(steps)))
-    return replace(trial, target=target, task=Observe(timing))
+        trial = Flag("--steps", steps).apply(trial)
+    return trial.doing(Observe(timing))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from trainprobe.errors import UsageError
+from trainprobe.records.trial import Target
 from trainprobe.records.wording import nearest
 
 LIBRARIES = ("torchvision", "timm", "hf")
@@ -72,6 +73,11 @@ def library_of(name: str) -> str | None:
     """The library behind a ready-made target such as `timm:resnet50`; None for a user's job."""
     prefix, colon, _ = name.partition(":")
     return prefix if colon and prefix in LIBRARIES else None
+
+
+def job_flags(target: Target) -> Flags | None:
+    """None for a program that has a loop of its own."""
+    return parse_flags(target.args, target.name) if target.kind == "job" else None
 
 
 def parse_flags(args: Sequence[str], name: str) -> Flags:

@@ -8,7 +8,7 @@ import torch
 
 from trainprobe.records.record import Record
 from trainprobe.records.trial import TimingOptions, Trial
-from trainprobe.worker.changes import hooked, weights
+from trainprobe.worker.changes import weights
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.devices.select import open_device
 from trainprobe.worker.hooks.hooks import Hooks
@@ -56,7 +56,8 @@ def start_watching(trial: Trial, channel: Channel) -> Watcher:
     current.set_watcher(watcher)
     watcher.install()
     loaders.install()
-    hooked.apply(trial.changes, watcher)
+    for change in dict.fromkeys(trial.changes):
+        change.install(watcher)
     frameworks.install()
     if not trial.weights:
         weights.skip_pretrained(channel.scratch)

@@ -1,0 +1,1 @@
+"""What might make a run fit: one file for each remedy, which simulates its change."""
