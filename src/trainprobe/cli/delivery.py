@@ -11,9 +11,8 @@ from typing import NoReturn
 import typer
 from rich.text import Text
 
-from trainprobe.commands import formats
+from trainprobe.commands.describe.result import Result
 from trainprobe.errors import UsageError
-from trainprobe.records.results import Result
 from trainprobe.render import terminal
 from trainprobe.render.blocks import Block, literal
 from trainprobe.runner.runner import Runner
@@ -69,8 +68,8 @@ class Delivery:
         """Write the files that were asked for."""
         for destination, render in (
             (self.json, Result.to_json),
-            (self.html, formats.to_html),
-            (self.markdown, formats.to_markdown),
+            (self.html, Result.to_html),
+            (self.markdown, Result.to_markdown),
         ):
             if destination is not None:
                 write(destination, render(result))
@@ -78,7 +77,7 @@ class Delivery:
     def finish(self, result: Result) -> NoReturn:
         """Show it, unless that has begun, save it, and exit with its status."""
         if not self._shown:
-            self.show(formats.describe(result))
+            self.show(result.blocks())
         self.save(result)
         raise typer.Exit(result.exit_status)
 

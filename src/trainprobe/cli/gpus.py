@@ -5,9 +5,9 @@ from json import dumps
 
 from trainprobe.cli import options
 from trainprobe.cli.delivery import Delivery, write
+from trainprobe.commands.describe.result import SCHEMA
 from trainprobe.commands.gpus.description import describe_gpus
 from trainprobe.gpu.catalogue.cards import all_gpus
-from trainprobe.records.results import SCHEMA
 
 
 def command(json: options.Json = None) -> None:

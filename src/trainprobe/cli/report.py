@@ -6,7 +6,6 @@ from typer import Argument, Option
 
 from trainprobe.cli import options
 from trainprobe.cli.delivery import Delivery
-from trainprobe.commands.formats import describe
 from trainprobe.commands.report.command import report
 
 
@@ -22,5 +21,5 @@ def command(
     """Show a saved result again, write it as HTML or Markdown, or compare it with another."""
     delivery = Delivery(json, html, markdown, reads={"RESULT": result, "--compare": compare})
     opened = report(result, compare=compare)
-    delivery.show(describe(opened))
+    delivery.show(opened.blocks())
     delivery.save(opened)

@@ -1,9 +1,9 @@
-"""The result of `batch`."""
+"""The answer of `batch` for one GPU."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainprobe.records.results import Fit, Result, Verdict
+from trainprobe.records.results import Fit, Verdict
 
 Limit = Literal[
     "memory",
@@ -36,19 +36,3 @@ class Batch(Fit):
     updates_per_epoch: int | None = None
     command_line: str | None = None
     trials: list[SizeTrial] = field(default_factory=list)  # in the order of running
-
-
-@dataclass(kw_only=True)
-class BatchResult(Result):
-    command: str = "batch"
-    results: list[Batch]
-
-    @property
-    def batch_size(self) -> int | None:
-        """The size for the one GPU, or the smallest for several. None if any has none."""
-        return min(each.batch_size or 0 for each in self.results) or None
-
-    @property
-    def exit_status(self) -> int:
-        missing = {each.verdict for each in self.results if each.batch_size is None}
-        return 1 if missing - {"unknown"} else 3 if missing else 0

@@ -1,10 +1,9 @@
-"""The result of `bench`."""
+"""The parts of the result of `bench`."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 from trainprobe.records.bench_trials import Status, Step
-from trainprobe.records.results import Result
 
 Standing = Literal["baseline", "faster", "slower", "tie"]
 
@@ -61,28 +60,3 @@ class Comparison:
     ratio: float | None  # above 1 is slower
     change: Literal["faster", "slower", "tie", "broken"]
     regression: bool = False  # by --fail-slower
-
-
-@dataclass(kw_only=True)
-class BenchResult(Result):
-    command: str = "bench"
-    rows: list[Row]
-    tolerance: float
-    recommendations: list[Recommendation] = field(default_factory=list)
-    fail_slower: float | None = None
-    comparisons: list[Comparison] = field(default_factory=list)
-    reason: str = ""  # why the answer is incomplete
-    warnings: list[str] = field(default_factory=list)
-    assumptions: list[str] = field(default_factory=list)
-    traceback: str = ""
-    output: str = ""
-
-    @property
-    def exit_status(self) -> int:
-        if any(each.regression for each in self.comparisons):
-            return 1
-        if self.reason:
-            return 3
-        if any(row.status == "ok" for row in self.rows):
-            return 0
-        return 1 if any(row.status in ("oom", "non-finite") for row in self.rows) else 3

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from trainprobe.records.checks import CHECKS, Check, CheckResult, Probe, Reload
+from trainprobe.records.checks import CHECKS, Check, Evidence, Probe, Reload
 from trainprobe.records.record import Findings
 from trainprobe.records.trial import Task
 
@@ -29,7 +29,7 @@ class SavedModel:
 class Trained:
     """The findings of the training run."""
 
-    result: CheckResult = field(default_factory=lambda: CheckResult(checks=[]))
+    result: Evidence = field(default_factory=lambda: Evidence(checks=[]))
     versions: dict[str, str] = field(default_factory=dict)
     concluded: bool = False  # the training was judged, whatever happened afterwards
     trace_from: int | None = None  # set when a traced run could say where a NaN began

@@ -1,9 +1,7 @@
-"""The result of `check`: five answers and their evidence."""
+"""The answers of `check` and their evidence."""
 
 from dataclasses import dataclass, field
 from typing import Literal
-
-from trainprobe.records.results import Result
 
 CHECKS = ("finite", "update", "reload", "resume", "export")
 
@@ -81,8 +79,9 @@ class Export:
 
 
 @dataclass(kw_only=True)
-class CheckResult(Result):
-    command: str = "check"
+class Evidence:
+    """What the result holds besides the fields of every result. A worker fills most of it."""
+
     checks: list[Check]
     required: list[str] = field(default_factory=list)  # named in --only, so a skip is no answer
     device: str = ""
@@ -105,13 +104,6 @@ class CheckResult(Result):
     assumptions: list[str] = field(default_factory=list)
     traceback: str = ""
     output: str = ""
-
-    @property
-    def exit_status(self) -> int:
-        if any(check.status == "fail" for check in self.checks):
-            return 1
-        passed = {check.name for check in self.checks if check.status == "pass"}
-        return 0 if passed and passed.issuperset(self.required) else 3
 
 
 def combined(name: str, parts: list[Check]) -> Check:

@@ -1,9 +1,9 @@
-"""The answer of `plan`."""
+"""The parts of the result of `plan`."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainprobe.records.results import Fit, Result, Verdict
+from trainprobe.records.results import Fit, Verdict
 
 
 @dataclass
@@ -68,20 +68,3 @@ class Rank:
     time_rank: int = 0  # from 1
     cost_rank: int | None = None
     world_size: int | None = None
-
-
-@dataclass(kw_only=True)
-class PlanResult(Result):
-    command: str = "plan"
-    budget_seconds: float
-    reserve_seconds: float = 0.0
-    results: list[Plan]
-    stages: list[Stage] = field(default_factory=list)
-    ranking: list[Rank] = field(default_factory=list)  # the quickest first
-
-    @property
-    def exit_status(self) -> int:
-        answers = [plan.fits_budget for plan in self.results]
-        if any(plan.verdict == "oom" for plan in self.results):
-            return 1
-        return 3 if None in answers else 0 if any(answers) else 1

@@ -1,20 +1,11 @@
-"""Results: the answers that commands print, save as JSON and return to Python."""
+"""The answer for one GPU, and its parts."""
 
-import dataclasses
-import importlib
-import json
-import math
-import re
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from typing_extensions import Self
 
 from trainprobe.records.notices import Notice
-
-SCHEMA = 1
-
-_NUMBERS = re.compile(r"\[\n([\s\d.,e+-]+)\]")  # a list of them goes on one line
 
 Verdict = Literal["fits", "tight", "unknown", "oom"]  # from the best to the worst
 PeakPhase = Literal["setup", "forward", "backward", "optimizer", "evaluation"]
@@ -163,66 +154,3 @@ class Fit:
 
     def assuming(self, *notices: Notice) -> Self:
         return replace(self, assumptions=[*self.assumptions, *notices])
-
-
-@dataclass(kw_only=True)
-class Result:
-    """What every command's result has."""
-
-    schema: int = SCHEMA
-    command: str
-    target: str = ""
-    environment: dict[str, str] = field(default_factory=dict)
-    protection: str = ""  # what guarded the user's files
-    redirected: list[str] = field(default_factory=list)  # files that the program tried to change
-
-    @property
-    def exit_status(self) -> int:
-        """0 for yes, 1 for no, 3 for cannot tell."""
-        raise NotImplementedError
-
-    def to_json(self) -> str:
-        text = json.dumps(_finite(dataclasses.asdict(self)), indent=2)
-        return _NUMBERS.sub(lambda match: f"[{' '.join(match[1].split())}]", text) + "\n"
-
-    def to_html(self) -> str:
-        """A page that needs no other file."""
-        return _formats().to_html(self)
-
-    def to_markdown(self) -> str:
-        return _formats().to_markdown(self)
-
-    def __str__(self) -> str:
-        return _formats().to_text(self)
-
-    def _repr_html_(self) -> str:
-        return _formats().to_html_fragment(self)
-
-    def __init_subclass__(cls) -> None:
-        cls.__repr__ = Result.__str__  # type: ignore[method-assign, assignment]
-
-
-@dataclass(kw_only=True)
-class FitResult(Result):
-    command: str = "fit"
-    results: list[Fit]
-    fewest_cards: dict[str, int | None] = field(default_factory=dict)  # by GPU, for --nproc N,N
-
-    @property
-    def exit_status(self) -> int:
-        worst = max(self.results, key=lambda fit: fit.severity)
-        return {"oom": 1, "unknown": 3}.get(worst.verdict, 0)
-
-
-def _formats() -> Any:
-    """Reports depend on this module, so it reaches them only when a caller asks."""
-    return importlib.import_module("trainprobe.commands.formats")
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, and a diverged loss must not cost the user their result."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

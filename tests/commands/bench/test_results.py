@@ -12,10 +12,9 @@ from markdown_it import MarkdownIt
 
 from trainprobe import UsageError
 from trainprobe.commands.bench.baseline import read_baseline
-from trainprobe.commands.bench.description import bench_csv
+from trainprobe.commands.bench.description import BenchResult, bench_csv
 from trainprobe.commands.bench.regressions import compare
 from trainprobe.commands.bench.rows import recommend, rows_of
-from trainprobe.records.bench import BenchResult
 from trainprobe.records.bench_trials import Contest, ModeTimes
 from trainprobe.records.modes import parse_mode
 from trainprobe.render import markdown

@@ -5,10 +5,11 @@ from check_cases import FAULTS, MPS, Case, after
 from command import trainprobe
 
 from trainprobe import UsageError, check
+from trainprobe.commands.check.description import CheckResult
 from trainprobe.commands.check.devices import named_devices
 from trainprobe.commands.check.keep import Keep
 from trainprobe.commands.options.setup import make_target
-from trainprobe.records.checks import CHECKS, Check, CheckResult
+from trainprobe.records.checks import CHECKS, Check
 
 
 def test_a_failure_through_the_real_command(tmp_path):

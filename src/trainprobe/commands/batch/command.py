@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from trainprobe.commands.batch.description import BatchResult
 from trainprobe.commands.options.setup import Settings, TargetLike, Where, check_epochs, make_target
 from trainprobe.commands.options.worlds import Counts
 from trainprobe.commands.search import accumulation, reach
@@ -15,7 +16,7 @@ from trainprobe.commands.verdict.assess import about, assess
 from trainprobe.commands.verdict.ranks import global_batch
 from trainprobe.commands.verdict.ruling import undecided
 from trainprobe.errors import UsageError
-from trainprobe.records.batch import Batch, BatchResult, SizeTrial
+from trainprobe.records.batch import Batch, SizeTrial
 from trainprobe.records.changes import Flag, Size
 from trainprobe.records.notices import Notice
 from trainprobe.records.results import Fit

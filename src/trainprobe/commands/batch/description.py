@@ -1,17 +1,38 @@
 """The answer of `batch`."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from trainprobe.commands.describe import common
 from trainprobe.commands.describe.common import TONES, digits, size, toned
 from trainprobe.commands.describe.ranks import batches, cards
+from trainprobe.commands.describe.result import Result
 from trainprobe.commands.fit.description import failure, over_time, remarks
-from trainprobe.records.batch import Batch, BatchResult
+from trainprobe.records.batch import Batch
 from trainprobe.records.wording import count
 from trainprobe.render.blocks import Answer, Block, Code, Curve, Note, Notes, Point, Table, Toned
 
 _NOTE = 60  # characters of a trial's note; the deciding one is given in full
+
+
+@dataclass(kw_only=True)
+class BatchResult(Result):
+    command: str = "batch"
+    results: list[Batch]
+
+    @property
+    def batch_size(self) -> int | None:
+        """The size for the one GPU, or the smallest for several. None if any has none."""
+        return min(each.batch_size or 0 for each in self.results) or None
+
+    @property
+    def exit_status(self) -> int:
+        missing = {each.verdict for each in self.results if each.batch_size is None}
+        return 1 if missing - {"unknown"} else 3 if missing else 0
+
+    def blocks(self) -> Iterable[Block]:
+        return describe_batch(self)
 
 
 def describe_batch(result: BatchResult) -> Iterator[Block]:

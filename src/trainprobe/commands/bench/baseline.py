@@ -5,9 +5,9 @@ import os
 from typing import Any
 
 from trainprobe.commands.bench.regressions import Baseline, BaselineRow
+from trainprobe.commands.describe.result import SCHEMA
 from trainprobe.errors import UsageError
 from trainprobe.records.modes import parse_mode
-from trainprobe.records.results import SCHEMA
 from trainprobe.userfiles import read_json
 
 _FORM = '{"rows": [{"case": "conv64", "mode": "fp32", "batch_size": 1, "ms_per_batch": 0.42}]}'

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trainprobe.commands.bench.baseline import read_baseline
+from trainprobe.commands.bench.description import BenchResult
 from trainprobe.commands.bench.regressions import Baseline, compare
 from trainprobe.commands.bench.rows import recommend, rows_of, warnings_about
 from trainprobe.commands.options.setup import Settings, TargetLike, Where, make_target
@@ -14,7 +15,6 @@ from trainprobe.commands.verdict.assess import about
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.local import local_accelerator
 from trainprobe.job import Job
-from trainprobe.records.bench import BenchResult
 from trainprobe.records.bench_trials import CASES, Bench, BenchFindings, Status
 from trainprobe.records.changes import has_placeholder
 from trainprobe.records.modes import parse_modes

@@ -1,11 +1,13 @@
 """The answer of `bench`, and its rows as CSV."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 from trainprobe.commands.describe import common
 from trainprobe.commands.describe.common import digits, size
-from trainprobe.records.bench import BenchResult, Comparison, Recommendation, Row
+from trainprobe.commands.describe.result import Result
+from trainprobe.records.bench import Comparison, Recommendation, Row
 from trainprobe.render.blocks import (
     Answer,
     Bar,
@@ -25,6 +27,34 @@ from trainprobe.units import format_duration
 _HEADERS = ("Mode", "ms/batch", "ms/sample", "samples/s", "speed-up", "peak", "TFLOP/s", "error")
 _COMPARED = ("Case", "Mode", "Batch", "earlier ms", "ms", "ratio", "change")
 _NOTABLE_SETUP = 0.1  # seconds
+
+
+@dataclass(kw_only=True)
+class BenchResult(Result):
+    command: str = "bench"
+    rows: list[Row]
+    tolerance: float
+    recommendations: list[Recommendation] = field(default_factory=list)
+    fail_slower: float | None = None
+    comparisons: list[Comparison] = field(default_factory=list)
+    reason: str = ""  # why the answer is incomplete
+    warnings: list[str] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
+    traceback: str = ""
+    output: str = ""
+
+    @property
+    def exit_status(self) -> int:
+        if any(each.regression for each in self.comparisons):
+            return 1
+        if self.reason:
+            return 3
+        if any(row.status == "ok" for row in self.rows):
+            return 0
+        return 1 if any(row.status in ("oom", "non-finite") for row in self.rows) else 3
+
+    def blocks(self) -> Iterable[Block]:
+        return describe_bench(self)
 
 
 def describe_bench(result: BenchResult) -> Iterator[Block]:

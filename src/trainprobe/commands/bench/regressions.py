@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from trainprobe.records.bench import BenchResult, Comparison, Row
+from trainprobe.commands.bench.description import BenchResult
+from trainprobe.records.bench import Comparison, Row
 from trainprobe.records.modes import Mode, parse_mode
 
 _MACHINE = {

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from trainprobe.commands.calibrate.description import CalibrateResult
 from trainprobe.commands.options.setup import Where
 from trainprobe.commands.verdict.assess import about
 from trainprobe.errors import UsageError
@@ -13,7 +14,7 @@ from trainprobe.gpu.catalogue.measurements import as_toml
 from trainprobe.gpu.timing.kernels import Setting
 from trainprobe.gpu.timing.probes import probe_operator
 from trainprobe.gpu.timing.work import kernels_of
-from trainprobe.records.calibration import Calibrate, CalibrateResult, DeviceFindings, Rate
+from trainprobe.records.calibration import Calibrate, DeviceFindings, Rate
 from trainprobe.records.gpu import Gpu, OperatorTime
 from trainprobe.records.trial import Target, Trial
 from trainprobe.runner.runner import Runner

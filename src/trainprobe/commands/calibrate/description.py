@@ -1,11 +1,38 @@
 """The answer of `calibrate`."""
 
 import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from trainprobe.commands.describe.common import size, warnings
-from trainprobe.records.calibration import CalibrateResult
+from trainprobe.commands.describe.result import Result
+from trainprobe.records.calibration import Rate
 from trainprobe.render.blocks import Answer, Block, Note, Notes, Table
 from trainprobe.units import format_duration
+
+
+@dataclass(kw_only=True)
+class CalibrateResult(Result):
+    """Every figure is measured. Without `file`, `reason` says why nothing was written."""
+
+    command: str = "calibrate"
+    file: str | None = None
+    reason: str = ""
+    device: str = ""
+    capacity_bytes: int | None = None
+    context_bytes: int | None = None
+    rates: list[Rate] = field(default_factory=list)
+    memory_bytes_per_second: float | None = None
+    launch_seconds: float | None = None  # for each operator, with Python and autograd
+    largest_workspace_bytes: int | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def exit_status(self) -> int:
+        return 0 if self.file else 3
+
+    def blocks(self) -> Iterable[Block]:
+        return describe_calibration(self)
 
 
 def describe_calibration(result: CalibrateResult) -> list[Block]:

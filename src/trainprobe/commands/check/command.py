@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.commands.check import devices
+from trainprobe.commands.check.description import CheckResult
 from trainprobe.commands.check.keep import Keep
 from trainprobe.commands.check.resume import check_resume
 from trainprobe.commands.options.setup import Settings, TargetLike, Where, make_target
 from trainprobe.commands.verdict.assess import about
 from trainprobe.errors import UsageError
 from trainprobe.records.check_trials import KEPT, LoadSaved, Reloaded, Trace, Train, Trained
-from trainprobe.records.checks import CHECKS, Check, CheckResult, combined
+from trainprobe.records.checks import CHECKS, Check, combined
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target, Trial
 from trainprobe.records.wording import nearest
@@ -139,7 +140,7 @@ def answer(runner: Runner, question: Question) -> CheckResult:
     result.basis = "simulated" if trial.gpu else "measured"
     result.device = devices.title(trial, result.device)
     result.assumptions += [*devices.assumptions(trial), *record.assumptions]
-    return replace(result, **about(trial.target, records))
+    return CheckResult(**vars(result), **about(trial.target, records))
 
 
 def _train(runner: Runner, question: Question) -> tuple[Trial[Train], Path, Record[Trained]]:

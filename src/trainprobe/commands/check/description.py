@@ -1,10 +1,12 @@
 """The answer of `check`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from trainprobe.commands.describe import common
 from trainprobe.commands.describe.common import TONES, duration, size, toned
-from trainprobe.records.checks import CheckResult, Export, Probe
+from trainprobe.commands.describe.result import Result
+from trainprobe.records.checks import Evidence, Export, Probe
 from trainprobe.render.blocks import Answer, Block, Note, Notes, Table, Tone
 
 _HEADLINES: dict[int, tuple[str, Tone]] = {
@@ -12,6 +14,21 @@ _HEADLINES: dict[int, tuple[str, Tone]] = {
     1: ("FAILED", "bad"),
     3: ("CANNOT TELL", "unsure"),
 }
+
+
+@dataclass(kw_only=True)
+class CheckResult(Evidence, Result):
+    command: str = "check"
+
+    @property
+    def exit_status(self) -> int:
+        if any(check.status == "fail" for check in self.checks):
+            return 1
+        passed = {check.name for check in self.checks if check.status == "pass"}
+        return 0 if passed and passed.issuperset(self.required) else 3
+
+    def blocks(self) -> Iterable[Block]:
+        return describe_check(self)
 
 
 def describe_check(result: CheckResult) -> Iterator[Block]:

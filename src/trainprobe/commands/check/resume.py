@@ -7,7 +7,7 @@ from typing import Any
 
 from trainprobe.commands.check.resume_comparison import Interruption
 from trainprobe.records.check_trials import Resume, StateHistory, Train
-from trainprobe.records.checks import Check, CheckResult
+from trainprobe.records.checks import Check, Evidence
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
 from trainprobe.records.wording import count, listed
@@ -25,7 +25,7 @@ def check_resume(
     runner: Runner,
     trial: Trial[Train],
     words: list[str] | None,
-    result: CheckResult,
+    result: Evidence,
     records: list[Record[Any]],
 ) -> Check:
     """Adds its evidence to `result`, and the straight run to `records`."""
@@ -53,7 +53,7 @@ def check_resume(
 
 class _Runs:
     def __init__(
-        self, runner: Runner, trial: Trial[Train], words: list[str], result: CheckResult
+        self, runner: Runner, trial: Trial[Train], words: list[str], result: Evidence
     ) -> None:
         self.checkpoints = _paths(words)
         self._runner = runner

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from trainprobe.records.results import Result
+from trainprobe.commands.describe.result import Result
 from trainprobe.records.wording import listed
 from trainprobe.render.blocks import Block, Code, Note, Tone, Toned
 from trainprobe.units import format_duration, format_size

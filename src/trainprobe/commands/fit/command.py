@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trainprobe.commands.fit.advice import advise_all
+from trainprobe.commands.fit.description import FitResult
 from trainprobe.commands.fit.snapshot import snapshot
 from trainprobe.commands.options.setup import Settings, TargetLike, Where, check_epochs, make_target
 from trainprobe.commands.options.worlds import Counts
@@ -13,7 +14,6 @@ from trainprobe.commands.verdict.assess import Assessment, about
 from trainprobe.commands.verdict.ranks import fewest_cards
 from trainprobe.errors import UsageError
 from trainprobe.records.changes import has_placeholder
-from trainprobe.records.results import FitResult
 from trainprobe.records.trial import Trial
 from trainprobe.runner.runner import Runner
 

@@ -1,11 +1,13 @@
 """The answer of `fit`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from trainprobe.commands.describe import common
 from trainprobe.commands.describe.common import TONES, digits, duration, duration_range, size, toned
 from trainprobe.commands.describe.ranks import cards, each_rank, scaling
-from trainprobe.records.results import Fit, FitResult, InputPipeline, Share
+from trainprobe.commands.describe.result import Result
+from trainprobe.records.results import Fit, InputPipeline, Share
 from trainprobe.render.blocks import (
     Answer,
     Bar,
@@ -19,6 +21,21 @@ from trainprobe.render.blocks import (
 )
 
 _LISTED = 3
+
+
+@dataclass(kw_only=True)
+class FitResult(Result):
+    command: str = "fit"
+    results: list[Fit]
+    fewest_cards: dict[str, int | None] = field(default_factory=dict)  # by GPU, for --nproc N,N
+
+    @property
+    def exit_status(self) -> int:
+        worst = max(self.results, key=lambda fit: fit.severity)
+        return {"oom": 1, "unknown": 3}.get(worst.verdict, 0)
+
+    def blocks(self) -> Iterable[Block]:
+        return [*describe_fit(self), *describe_remedies(self)]
 
 
 def describe_fit(result: FitResult) -> Iterator[Block]:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from trainprobe.commands.options.setup import Settings, TargetLike, Where, make_target
 from trainprobe.commands.plan.candidates import find_candidates
+from trainprobe.commands.plan.description import PlanResult
 from trainprobe.commands.plan.options import Counts, PlanOptions, Prices, Stages, read_options
 from trainprobe.commands.plan.recommend import Planner, rank
 from trainprobe.commands.plan.stages import time_stage
 from trainprobe.commands.speed.seconds import Seconds
 from trainprobe.commands.verdict.assess import about
-from trainprobe.records.plan import PlanResult
 from trainprobe.records.trial import TimingOptions, Trial
 from trainprobe.runner.runner import Runner
 

@@ -1,12 +1,14 @@
 """The answer of `plan`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 from trainprobe.commands.describe import common
 from trainprobe.commands.describe.common import duration_range, size, toned
 from trainprobe.commands.describe.ranks import batches, cards
+from trainprobe.commands.describe.result import Result
 from trainprobe.commands.fit import description as fit_description
-from trainprobe.records.plan import Cell, Plan, PlanResult, Rank, Stage
+from trainprobe.records.plan import Cell, Plan, Rank, Stage
 from trainprobe.records.wording import count
 from trainprobe.render.blocks import Answer, Block, Code, Note, Notes, Table, Toned
 from trainprobe.units import format_duration
@@ -19,6 +21,26 @@ _PARTS = {
     "finish": "after the last epoch",
 }
 _LISTED_FAILURES = 3
+
+
+@dataclass(kw_only=True)
+class PlanResult(Result):
+    command: str = "plan"
+    budget_seconds: float
+    reserve_seconds: float = 0.0
+    results: list[Plan]
+    stages: list[Stage] = field(default_factory=list)
+    ranking: list[Rank] = field(default_factory=list)  # the quickest first
+
+    @property
+    def exit_status(self) -> int:
+        answers = [plan.fits_budget for plan in self.results]
+        if any(plan.verdict == "oom" for plan in self.results):
+            return 1
+        return 3 if None in answers else 0 if any(answers) else 1
+
+    def blocks(self) -> Iterable[Block]:
+        return describe_plan(self)
 
 
 def describe_plan(result: PlanResult) -> Iterator[Block]:

@@ -4,16 +4,17 @@ import json
 import os
 from typing import Any
 
+from trainprobe.commands.batch.description import BatchResult
+from trainprobe.commands.bench.description import BenchResult
+from trainprobe.commands.calibrate.description import CalibrateResult
+from trainprobe.commands.check.description import CheckResult
+from trainprobe.commands.describe.result import SCHEMA, Result
+from trainprobe.commands.fit.description import FitResult
+from trainprobe.commands.plan.description import PlanResult
 from trainprobe.commands.report.comparison import caveats, changes
+from trainprobe.commands.report.description import ReportResult
 from trainprobe.errors import UsageError
-from trainprobe.records.batch import BatchResult
-from trainprobe.records.bench import BenchResult
-from trainprobe.records.calibration import CalibrateResult
-from trainprobe.records.checks import CheckResult
-from trainprobe.records.comparison import ReportResult
 from trainprobe.records.decoding import Malformed, decode
-from trainprobe.records.plan import PlanResult
-from trainprobe.records.results import SCHEMA, FitResult, Result
 from trainprobe.userfiles import read_text
 
 Source = Result | str | os.PathLike[str]

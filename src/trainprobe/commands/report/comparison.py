@@ -1,12 +1,14 @@
 """What differs between two results of one command."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from trainprobe.records.comparison import Change, Unit
-from trainprobe.records.results import VERDICTS, Fit, Result
+from trainprobe.commands.describe.result import Result
+from trainprobe.records.results import VERDICTS, Fit
 from trainprobe.records.wording import gpu_label
 
+Unit = Literal["bytes", "seconds", "count", "outcome"]
 Figures = dict[tuple[str, str], tuple[Unit, Any]]  # by subject and name
 
 _NOTABLE = 0.01
@@ -16,7 +18,17 @@ _BEST_FIRST = ("pass", "skip", "ok", *VERDICTS, "fail")  # of checks, a bench's 
 _MORE_IS_BETTER = ("largest batch", "epochs")
 
 
-def changes(earlier: Result, now: Result) -> list[Change]:
+@dataclass
+class Difference:
+    subject: str  # a GPU, a check or a benchmark's row
+    name: str
+    unit: Unit
+    earlier: int | float | str | None
+    now: int | float | str | None
+    worse: bool
+
+
+def changes(earlier: Result, now: Result) -> list[Difference]:
     old, new = _figures(earlier), _figures(now)
     in_both = {subject for subject, _ in old} & {subject for subject, _ in new}
     found = []
@@ -24,7 +36,7 @@ def changes(earlier: Result, now: Result) -> list[Change]:
         before, after = (side.get(key, (unit, None))[1] for side in (old, new))
         comparable = unit == "outcome" or (key[0] in in_both and None not in (before, after))
         if comparable and _differs(unit, before, after):
-            found.append(Change(*key, unit, before, after, _is_worse(key[1], before, after)))
+            found.append(Difference(*key, unit, before, after, _is_worse(key[1], before, after)))
     return found
 
 

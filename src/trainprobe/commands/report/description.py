@@ -1,11 +1,27 @@
 """The answer of `report --compare`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 from trainprobe.commands.describe import common
-from trainprobe.records.comparison import Change, ReportResult
+from trainprobe.commands.describe.result import Result
+from trainprobe.commands.report.comparison import Difference
 from trainprobe.records.wording import count
 from trainprobe.render.blocks import Answer, Block, Notes, Table, Toned
+
+
+@dataclass(kw_only=True)
+class ReportResult(Result):
+    command: str = "report"
+    changes: list[Difference]
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def exit_status(self) -> int:
+        return 0
+
+    def blocks(self) -> Iterable[Block]:
+        return describe_changes(self)
 
 
 def describe_changes(result: ReportResult) -> Iterator[Block]:
@@ -23,7 +39,7 @@ def describe_changes(result: ReportResult) -> Iterator[Block]:
     yield Notes(common.warnings(result.warnings))
 
 
-def _figure(change: Change, value: float | str | None) -> str:
+def _figure(change: Difference, value: float | str | None) -> str:
     if value is None or isinstance(value, str):
         return value or "-"
     if change.unit == "bytes":
@@ -31,7 +47,7 @@ def _figure(change: Change, value: float | str | None) -> str:
     return common.duration(value) if change.unit == "seconds" else f"{value:,.0f}"
 
 
-def _by(change: Change) -> Toned:
+def _by(change: Difference) -> Toned:
     earlier, now = change.earlier, change.now
     text = "worse" if change.worse else ""
     if isinstance(earlier, int | float) and isinstance(now, int | float) and earlier:
