@@ -1,11 +1,14 @@
-"""Sizes, durations and fractions: read as people type them, written to be read."""
+"""Sizes, durations, fractions and counts: read as people type them, written to be read."""
 
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from fractions import Fraction
 
 from trainprobe.errors import UsageError
+
+Counts = int | str | Sequence[int] | None
 
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]{1,2})?"
 _LONGEST = 100  # characters; no quantity is longer, and it bounds the arithmetic
@@ -103,6 +106,22 @@ def parse_fraction(value: str | float) -> float:
         hint = f"Did you mean {match[1]}%?" if not match[2] and share <= 100 else "Try 10%."
         raise UsageError(f"{value!r} is more than the whole. {hint}")
     return float(share)
+
+
+def parse_counts(
+    option: str, value: object, example: str, least: int = 1, digits: int = 9
+) -> tuple[int, ...]:
+    """Whole numbers from "2,4,8", a list or one number, in their order and without repeats."""
+    items = value.split(",") if isinstance(value, str) else value
+    texts = [
+        str(n).strip().replace("_", "") for n in (items if isinstance(items, Sequence) else [items])
+    ]
+    if not texts or not all(t.isdecimal() and len(t) <= digits and int(t) >= least for t in texts):
+        bound = "above 0" if least == 1 else f"from {least}"
+        raise UsageError(
+            f"{option} takes whole numbers {bound}, not {value!r}. Pass {option} {example}."
+        )
+    return tuple(dict.fromkeys(map(int, texts)))
 
 
 def _tidy(value: object, kind: str, example: str) -> str:

@@ -1,6 +1,5 @@
 """The one reader for files that users write, however their editor saved them."""
 
-import codecs
 import json
 import os
 import re
@@ -15,13 +14,6 @@ if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
-
-_MARKS = (  # UTF-32 first, since its little-endian mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_toml(path: str | os.PathLike[str], table: Sequence[str] = ()) -> dict[str, Any]:
@@ -88,19 +80,10 @@ def read_text(
     if len(raw) > most_mib << 20:
         raise UsageError(f"{path} is over {most_mib} MiB, too large for {what}. Check the path.")
     try:
-        text = raw.decode(_encoding(raw))
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not Unicode text. Save it as UTF-8.") from None
     return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff"))
-
-
-def _encoding(raw: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return encoding
-    if b"\0" in raw[:2]:  # TOML starts with an ASCII character, so this is UTF-16 without a mark
-        return "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    return "utf-8"
 
 
 def _quote_line(text: str, error: ValueError) -> str:

@@ -12,6 +12,7 @@ import typer
 from rich.text import Text
 
 from trainprobe.commands.describe.result import Result
+from trainprobe.commands.options.entry import Caller
 from trainprobe.errors import UsageError
 from trainprobe.render import terminal
 from trainprobe.render.blocks import Block, literal
@@ -19,20 +20,17 @@ from trainprobe.runner.runner import Runner
 
 
 @dataclass
-class Delivery:
+class Delivery(Caller):
     """Checks its destinations when it is made, before any expensive work."""
 
-    json: str | None = None
-    html: str | None = None
-    markdown: str | None = None
-    show_output: bool = False
-    writes: dict[str, str | None] = field(default_factory=dict)  # the command's own, by option
+    writes: dict[str, str | None]  # files, by option
     reads: dict[str, str | None] = field(default_factory=dict)  # never to be overwritten
+    show_output: bool = False
+    verbose: bool = False
 
     def __post_init__(self) -> None:
-        shared = {"--json": self.json, "--html": self.html, "--markdown": self.markdown}
         taken = {os.path.realpath(path): option for option, path in self.reads.items() if path}
-        for option, destination in (shared | self.writes).items():
+        for option, destination in self.writes.items():
             if destination is not None:
                 _check_writable(option, destination)
                 place = destination if destination == "-" else os.path.realpath(destination)
@@ -46,7 +44,7 @@ class Delivery:
     def runner(self) -> Iterator[Runner]:
         # One console for both, so that a report shown in mid-run goes above the spinner.
         console = self._console if self._console.is_terminal else terminal.console(stderr=True)
-        if self.show_output or not console.is_terminal:
+        if self.show_output or self.verbose or not console.is_terminal:
             with Runner(echo=_echo if self.show_output else None) as runner:
                 yield runner
             return
@@ -64,15 +62,30 @@ class Delivery:
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._console.file.fileno())
         self._shown = True
 
+    def wants(self, option: str) -> bool:
+        return self.writes.get(option) is not None
+
+    def write(self, option: str, content: str | bytes) -> None:
+        destination = self.writes.get(option)
+        data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+        if destination == "-":
+            sys.stdout.flush()
+            sys.stdout.buffer.write(data)
+        elif destination is not None:
+            try:
+                Path(destination).write_bytes(data)
+            except OSError as error:
+                raise UsageError(f"Cannot write {destination} ({error.strerror}).") from None
+
     def save(self, result: Result) -> None:
         """Write the files that were asked for."""
-        for destination, render in (
-            (self.json, Result.to_json),
-            (self.html, Result.to_html),
-            (self.markdown, Result.to_markdown),
+        for option, render in (
+            ("--json", result.to_json),
+            ("--html", result.to_html),
+            ("--markdown", result.to_markdown),
         ):
-            if destination is not None:
-                write(destination, render(result))
+            if self.wants(option):
+                self.write(option, render())
 
     def finish(self, result: Result) -> NoReturn:
         """Show it, unless that has begun, save it, and exit with its status."""
@@ -80,18 +93,6 @@ class Delivery:
             self.show(result.blocks())
         self.save(result)
         raise typer.Exit(result.exit_status)
-
-
-def write(destination: str | None, content: str | bytes) -> None:
-    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    if destination == "-":
-        sys.stdout.flush()
-        sys.stdout.buffer.write(data)
-    elif destination is not None:
-        try:
-            Path(destination).write_bytes(data)
-        except OSError as error:
-            raise UsageError(f"Cannot write {destination} ({error.strerror}).") from None
 
 
 def _check_writable(option: str, destination: str) -> None:

@@ -1,60 +1,88 @@
-"""Options that several commands share."""
+"""Builds a command from its public function, so that the two cannot differ."""
 
-from typing import Annotated
+import inspect
+from collections.abc import Callable
+from typing import Any, get_args
 
-from typer import Argument, Option
+import typer
 
-Target = Annotated[
-    list[str] | None,
-    Argument(
-        metavar="TARGET [ARGS]...",
-        help="train.py, -m package.train, train.ipynb, file.py:job, torchvision:NAME, timm:NAME "
-        "or hf:ID, with its own arguments.",
-        show_default=False,
-    ),
-]
-Gpu = Annotated[
-    str | None,
-    Option(metavar="NAME[,NAME]", help="Simulate these cards (see `gpus`), or one from a file."),
-]
-Device = Annotated[
-    str | None, Option(metavar="NAME", help="Measure on cuda, cuda:N, mps, xpu or cpu.")
-]
-Memory = Annotated[str | None, Option(metavar="SIZE", help="Take the memory to be this, as 16GiB.")]
-Set = Annotated[
-    list[str] | None,
-    Option("--set", metavar="NAME=VALUE", help="Replace a top-level constant of the script."),
-]
-Values = Annotated[
-    str, Option(metavar="fast|real", help="real computes every value on the CPU: slow and exact.")
-]
-NoWeights = Annotated[
-    bool, Option("--no-weights", help="Do not download or read pretrained weights.")
-]
-Epochs = Annotated[
-    float | None, Option(metavar="N", help="Project memory that keeps growing over N epochs.")
-]
-Nproc = Annotated[
-    str | None, Option(metavar="N[,N]", help="Run as torchrun would, with N ranks on a machine.")
-]
-Nodes = Annotated[str, Option(metavar="N", help="The number of machines, with --nproc.")]
-Ranks = Annotated[
-    str | None, Option(metavar="N[,N]|all", help="Simulate these ranks as well as rank 0.")
-]
-Network = Annotated[
-    str | None, Option(metavar="RATE", help="Each machine's link to the others, as 400Gbps.")
-]
-Cpus = Annotated[
-    int | None, Option(metavar="N", help="Scale the data loader's time to a machine with N cores.")
-]
-Timeout = Annotated[str, Option(metavar="TIME", help="Give up on one run after this long.")]
-Json = Annotated[
-    str | None, Option("--json", metavar="FILE", help="Write the result as JSON; - for stdout.")
-]
-Html = Annotated[
-    str | None, Option("--html", metavar="FILE", help="Write the result as one offline page.")
-]
-Markdown = Annotated[
-    str | None, Option("--markdown", metavar="FILE", help="Write it as Markdown; - for stdout.")
-]
-ShowOutput = Annotated[bool, Option("--show-output", help="Show what the program prints.")]
+from trainprobe.cli.delivery import Delivery
+from trainprobe.commands.describe.result import Result
+from trainprobe.commands.options.entry import SHARED
+from trainprobe.records.options import Typed, switch
+
+EPOCHS = Typed("N", "Project memory that keeps growing over N epochs.", kind=float, after="weights")
+CPUS = Typed("N", "Scale the data loader's time to a machine with N cores.", kind=int)
+
+OUTPUTS = {
+    "json": Typed("FILE", "Write the result as JSON; - for stdout.", file="written"),
+    "html": Typed("FILE", "Write the result as one offline page.", file="written"),
+    "markdown": Typed("FILE", "Write it as Markdown; - for stdout.", file="written"),
+}
+_SHOW_OUTPUT = switch("--show-output", "Show what the program prints.")
+_TARGET = typer.Argument(
+    None,
+    metavar="TARGET [ARGS]...",
+    help="train.py, -m package.train, train.ipynb, file.py:job, torchvision:NAME, timm:NAME "
+    "or hf:ID, with its own arguments.",
+    show_default=False,
+)
+
+
+def command_for(function: Callable[..., Result], summary: str, **own: Typed) -> Callable[..., None]:
+    """`own` are the options that are not shared, by the function's names for them."""
+    parameters = inspect.signature(function).parameters
+    options = _in_order(own, [name for name in SHARED if name in parameters])
+
+    def command(show_output: bool = False, **given: Any) -> None:
+        files = {name: typed.file for name, typed in options.items()}
+        writes = {f"--{name}": given.pop(name) for name in files if files[name] == "written"}
+        reads = {f"--{name}": given[name] for name in files if files[name] == "read"}
+        delivery = Delivery(writes, reads, show_output, given["verbose"])
+        delivery.finish(function(**_as_arguments(given, options), _caller=delivery))
+
+    declared = [
+        _parameter(name, typed.kind, _option(name, typed)) for name, typed in options.items()
+    ]
+    if "target" in parameters:
+        declared.insert(0, _parameter("target", list[str], _TARGET))
+        declared.append(_parameter("show_output", bool, _option("show_output", _SHOW_OUTPUT)))
+    command.__signature__ = inspect.Signature(declared)  # type: ignore[attr-defined]
+    command.__doc__ = summary
+    return command
+
+
+def output(name: str) -> Any:
+    """One of OUTPUTS, for a command that is written by hand."""
+    return _option(name, OUTPUTS[name])
+
+
+def _option(name: str, typed: Typed) -> Any:
+    flag = typed.flag or f"--{name.replace('_', '-')}"
+    return typer.Option(typed.default, flag, metavar=typed.metavar, help=typed.help)
+
+
+def _in_order(own: dict[str, Typed], shared: list[str]) -> dict[str, Typed]:
+    """As --help lists them. A command may word a shared option in its own way."""
+    known = {name: get_args(SHARED[name].type)[1] for name in shared} | OUTPUTS
+    names, place = list(known), 0
+    for name, typed in own.items():
+        if name not in known:
+            place = names.index(typed.after) + 1 if typed.after else place
+            names.insert(place, name)
+            place += 1
+    return {name: own.get(name) or known[name] for name in names}
+
+
+def _as_arguments(given: dict[str, Any], options: dict[str, Typed]) -> dict[str, Any]:
+    arguments = dict(given)
+    for name, value in given.items():
+        if name == "target" or options[name].kind == list[str]:
+            arguments[name] = value or ()
+        elif (options[name].flag or "").startswith("--no-"):
+            arguments[name] = not value
+    return arguments
+
+
+def _parameter(name: str, kind: Any, default: Any) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)

@@ -14,12 +14,13 @@ def command(
     compare: Annotated[
         str | None, Option(metavar="FILE", help="Show what changed since this earlier result.")
     ] = None,
-    json: options.Json = None,
-    html: options.Html = None,
-    markdown: options.Markdown = None,
+    json: str | None = options.output("json"),
+    html: str | None = options.output("html"),
+    markdown: str | None = options.output("markdown"),
 ) -> None:
     """Show a saved result again, write it as HTML or Markdown, or compare it with another."""
-    delivery = Delivery(json, html, markdown, reads={"RESULT": result, "--compare": compare})
+    writes = {"--json": json, "--html": html, "--markdown": markdown}
+    delivery = Delivery(writes, {"RESULT": result, "--compare": compare})
     opened = report(result, compare=compare)
     delivery.show(opened.blocks())
     delivery.save(opened)

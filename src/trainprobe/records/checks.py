@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+# Each has a module of its name in worker/tasks/check/. See checker.py there.
 CHECKS = ("finite", "update", "reload", "resume", "export")
 
 Status = Literal["pass", "fail", "skip"]

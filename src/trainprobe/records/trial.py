@@ -8,6 +8,7 @@ from typing_extensions import TypeVar
 
 from trainprobe.records.activity import Activity
 from trainprobe.records.gpu import Gpu
+from trainprobe.records.options import Options
 from trainprobe.records.record import Findings, Record
 from trainprobe.records.world import World
 
@@ -101,11 +102,16 @@ class Trial(Generic[AnyTask]):
     stacks: bool = False  # record the whole stack of each allocation
     timeout: float = 600.0
     environment: Mapping[str, str] = field(default_factory=dict)
+    options: Options = field(default_factory=Options)  # as given; the fields above overrule them
     task: AnyTask = Observe()  # type: ignore[assignment]
 
     def doing(self, task: NewTask) -> "Trial[NewTask]":
         """The same target in the same place, for another task."""
         return replace(cast("Trial[NewTask]", self), task=task)
+
+    def traceback_of(self, record: Record[Any]) -> str:
+        """The one to show."""
+        return (self.options.verbose and record.whole_traceback) or record.traceback
 
 
 @dataclass(frozen=True)

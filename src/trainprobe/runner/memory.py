@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from trainprobe.units import format_size
 from trainprobe.worker.processes import descendants
 
 _MIB = 2**20
@@ -101,9 +102,10 @@ class MemoryWatch:
         self.interval = min(max(left / _FILL_RATE, _LOOK_SECONDS[0]), _LOOK_SECONDS[1])
         if short and used - self._first > _BLAMELESS_GROWTH:
             return (
-                f"The program was stopped at {_size(used)} of host memory, with only "
-                f"{_size(max(0, short[0].available))} of this machine's {_size(short[0].total)} "
-                "left. Free some memory, or give it less data to load."
+                f"The program was stopped at {format_size(used)} of host memory, with only "
+                f"{format_size(max(0, short[0].available))} of this machine's "
+                f"{format_size(short[0].total)} left. Free some memory, or give it less data "
+                "to load."
             )
         return self.over_limit()
 
@@ -111,8 +113,8 @@ class MemoryWatch:
         if self._limit is None or self.peak <= self._limit:
             return None
         return (
-            f"The program reached {_size(self.peak)} of host memory, "
-            f"over the {_size(self._limit)} that --memory allows."
+            f"The program reached {format_size(self.peak)} of host memory, "
+            f"over the {format_size(self._limit)} that --memory allows."
         )
 
     def _survey(self, worker: psutil.Process) -> None:
@@ -129,7 +131,3 @@ class MemoryWatch:
         now = time.monotonic()
         pause = _RELAXED_SURVEY_SECONDS if self._limit is None else _SURVEY_SECONDS
         self._next_survey = now + max(pause, 10 * (now - start))
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / _MIB:.0f} MiB"

@@ -83,7 +83,7 @@ class Runner:
         """Whatever happens to the program becomes the record's ending. Raises UsageError."""
         with self._lock, contextlib.ExitStack() as cleanup:
             self._count += 1
-            _log.info("Trial %d, %s: %s", self._count, why, _summary(trial))
+            _log.debug("Trial %d, %s: %s", self._count, why, _summary(trial))
             if scratch is None:
                 scratch = self.new_scratch()
                 cleanup.callback(guard.remove, scratch)
@@ -93,7 +93,7 @@ class Runner:
             record.redirected = list(guard.redirected(scratch))
             took = format_duration(record.seconds)
             ending = record.ending + (f" ({record.detail})" if record.detail else "")
-            _log.info("Trial %d took %s: %s", self._count, took, ending)
+            _log.debug("Trial %d took %s: %s", self._count, took, ending)
         if record.ending == "usage":
             raise UsageError(record.detail)
         return record

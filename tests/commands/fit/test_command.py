@@ -1,6 +1,8 @@
 """`trainprobe fit` and `trainprobe gpus`, as typed."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 
@@ -97,3 +99,19 @@ def test_the_function_takes_a_live_job():
     result = api.fit(job, ["--batch-size", 4], gpu=["t4", "h100"])
     assert [(fit.verdict, fit.batch_size) for fit in result.results] == [("fits", 4)] * 2
     assert result.exit_status == 0
+
+
+def test_verbose_logs_each_trial_and_keeps_our_frames(tmp_path):
+    (tmp_path / "train.py").write_text("raise KeyError('lost')")
+    quiet, verbose = (
+        trainprobe("fit", "--gpu", "t4", *flags, "train.py", cwd=tmp_path)
+        for flags in ([], ["--verbose"])
+    )
+    assert "Trial 1, for a verdict: train.py on a virtual t4" in verbose.stderr
+    assert re.search(r"Trial 1 took [\d.]+ m?s: raised", verbose.stderr)
+    assert "Trial" not in quiet.text + verbose.stdout
+    ours = [
+        os.path.join("worker", "launch") in run.json["results"][0]["traceback"]
+        for run in (quiet, verbose)
+    ]
+    assert (ours, quiet.status, verbose.status) == ([False, True], 3, 3)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from trainprobe.commands.batch.description import BatchResult
-from trainprobe.commands.options.setup import Settings, TargetLike, Where, check_epochs, make_target
-from trainprobe.commands.options.worlds import Counts
+from trainprobe.commands.options.entry import Caller, entry
+from trainprobe.commands.options.setup import TargetLike, Where, check_epochs, make_target
 from trainprobe.commands.search import accumulation, reach
 from trainprobe.commands.search.search import REAL_SHARE, Limits, Search, search
 from trainprobe.commands.speed.timed import timed
@@ -28,7 +28,10 @@ from trainprobe.units import format_size, parse_fraction
 from trainprobe.worker.jobs.flags import job_flags
 
 
+@entry()
 def batch(
+    caller: Caller,
+    where: Where,
     target: TargetLike | Callable[..., Any],
     args: Sequence[object] = (),
     *,
@@ -41,18 +44,7 @@ def batch(
     max: int | None = None,
     multiple_of: int = 1,
     effective_batch: int | None = None,
-    gpu: str | Sequence[str] | None = None,
-    device: str | None = None,
-    memory: str | int | None = None,
-    set: Settings = (),
-    values: str = "fast",
-    weights: bool = True,
     epochs: float | None = None,
-    nproc: Counts = None,
-    nodes: int = 1,
-    ranks: Counts = None,
-    network: str | None = None,
-    timeout: str | float = 600,
 ) -> BatchResult:
     """Find the largest size that fits, by running it in another process.
 
@@ -61,15 +53,14 @@ def batch(
     the most that one image of a detection job holds.
     """
     limits = Limits(min, max, multiple_of, parse_fraction(fraction), effective_batch)
-    chosen = make_target(_as_job(target, input_shape, tokens, objects), args, set)
+    chosen = make_target(_as_job(target, input_shape, tokens, objects), args, where.set)
     for name, value in (("precision", precision), ("objects", objects)):
         if value is not None and chosen.kind != "job":
             raise UsageError(f"{name} is for a Job or a module. Give a script its own arguments.")
         chosen = chosen if value is None else Flag(f"--{name}", value).edit(chosen)
     check_target(chosen, limits, epochs)
-    world = nproc, nodes, ranks, network
-    trials = Where(gpu, device, memory, values, weights, timeout, *world).trials(chosen)
-    with Runner() as runner:
+    trials = where.trials(chosen)
+    with caller.runner() as runner:
         return search_all(runner, trials, limits, epochs)
 
 

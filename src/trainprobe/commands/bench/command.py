@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trainprobe.commands.bench.baseline import read_baseline
-from trainprobe.commands.bench.description import BenchResult
+from trainprobe.commands.bench.description import BenchResult, bench_csv
 from trainprobe.commands.bench.regressions import Baseline, compare
 from trainprobe.commands.bench.rows import recommend, rows_of, warnings_about
-from trainprobe.commands.options.setup import Settings, TargetLike, Where, make_target
+from trainprobe.commands.options.entry import SIZING, Caller, entry
+from trainprobe.commands.options.setup import TargetLike, Where, make_target
 from trainprobe.commands.verdict.assess import about
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.local import local_accelerator
@@ -18,11 +19,12 @@ from trainprobe.job import Job
 from trainprobe.records.bench_trials import CASES, Bench, BenchFindings, Status
 from trainprobe.records.changes import has_placeholder
 from trainprobe.records.modes import parse_modes
+from trainprobe.records.options import Settings
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target, Trial
 from trainprobe.records.wording import nearest
 from trainprobe.runner.runner import Runner
-from trainprobe.units import parse_duration, parse_fraction
+from trainprobe.units import parse_counts, parse_duration, parse_fraction
 from trainprobe.worker.jobs.flags import parse_flags
 
 TOLERANCE = 0.01
@@ -40,12 +42,13 @@ class Question:
     fail_slower: float | None = None
 
 
+@entry(without=SIZING)
 def bench(
+    caller: Caller,
+    where: Where,
     target: TargetLike | Callable[..., Any] | None = None,
     inputs: Any = (),
     *,
-    gpu: str | Sequence[str] | None = None,
-    device: str | None = None,
     modes: str | Sequence[str] | None = None,
     batch_sizes: str | int | Sequence[int] | None = None,
     train: bool | None = None,
@@ -53,8 +56,6 @@ def bench(
     duration: str | float = 1.0,
     compare: str | os.PathLike[str] | None = None,
     fail_slower: str | float | None = None,
-    set: Settings = (),
-    timeout: str | float = 600,
 ) -> BenchResult:
     """Time the target in several modes, and recommend the fastest within `tolerance`.
 
@@ -63,10 +64,13 @@ def bench(
     arguments. Without a target, the built-in cases are timed.
     """
     order = make_order(modes, batch_sizes, train, duration)
-    trials = make_trials(target, inputs, set, order, Where(gpu, device, timeout=timeout))
+    trials = make_trials(target, inputs, where.set, order, where)
     question = make_question(trials, tolerance, compare, fail_slower)
-    with Runner() as runner:
-        return answer(runner, question)
+    with caller.runner() as runner:
+        result = answer(runner, question)
+    if caller.wants("--csv"):
+        caller.write("--csv", bench_csv(result))
+    return result
 
 
 def make_order(
@@ -78,9 +82,10 @@ def make_order(
     seconds = parse_duration(duration)
     if not 0 < seconds < math.inf:
         raise UsageError("--duration must be more than zero, as in --duration 2s.")
+    sizes = None if batch_sizes is None else parse_counts("--batch-sizes", batch_sizes, "1,32")
     return Bench(
         modes=None if modes is None else parse_modes(modes),
-        batch_sizes=None if batch_sizes is None else _parse_sizes(batch_sizes),
+        batch_sizes=sizes,
         train=train,
         seconds=seconds,
     )
@@ -174,7 +179,7 @@ def _add(result: BenchResult, trial: Trial[Bench], record: Record[BenchFindings]
         result.warnings += warnings_about(contest)
     result.warnings += found.warnings
     result.assumptions += [*record.assumptions, *found.assumptions]
-    result.traceback = result.traceback or record.traceback
+    result.traceback = result.traceback or trial.traceback_of(record)
     if record.ending != "finished" and not result.reason:
         result.reason, result.output = record.detail, record.output
 
@@ -215,14 +220,6 @@ def _check_job_flags(target: Target, order: Bench) -> None:
             )
     if order.train and parse_flags(target.args, target.name).inference:
         raise UsageError("--train and --inference contradict each other. Drop one of them.")
-
-
-def _parse_sizes(sizes: str | int | Sequence[int]) -> tuple[int, ...]:
-    listed = sizes.split(",") if isinstance(sizes, str) else sizes
-    words = [str(size).strip() for size in (listed if isinstance(listed, Sequence) else [listed])]
-    if not words or not all(w.isdecimal() and len(w) < 10 and int(w) > 0 for w in words):
-        raise UsageError(f"--batch-sizes takes whole numbers above 0, as in 1,32, not {sizes!r}.")
-    return tuple(dict.fromkeys(map(int, words)))
 
 
 def _share(value: str | float, bare: bool) -> float:

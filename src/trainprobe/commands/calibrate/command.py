@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.commands.calibrate.description import CalibrateResult
+from trainprobe.commands.options.entry import SHARED, Caller, entry
 from trainprobe.commands.options.setup import Where
 from trainprobe.commands.verdict.assess import about
 from trainprobe.errors import UsageError
@@ -23,16 +24,18 @@ _TARGET = Target("job", "calibrate")
 _MIB = 1 << 20
 
 
+@entry(without=SHARED.keys() - {"device", "verbose"})  # it runs no target
 def calibrate(
+    caller: Caller,
+    where: Where,
     output: str | os.PathLike[str] = "gpu.toml",
     *,
-    device: str | None = None,
     force: bool = False,
     quick: bool = False,
 ) -> CalibrateResult:
     """Measure a real device into the file `output`, which `gpu=` then takes in place of a name."""
-    path, trial = destination(output, force), calibration_trial(device, quick)
-    with Runner() as runner:
+    path, trial = destination(output, force), calibration_trial(where.device, quick)
+    with caller.runner() as runner:
         return measure_into(path, runner, trial, force)
 
 
@@ -49,9 +52,7 @@ def destination(output: str | os.PathLike[str], force: bool) -> Path:
 
 def calibration_trial(device: str | None, quick: bool) -> Trial[Calibrate]:
     where = Where(device=device or local_accelerator() or "cpu", timeout="30m")
-    return Trial(
-        _TARGET, device=where.trials(_TARGET)[0].device, timeout=1800, task=Calibrate(quick)
-    )
+    return where.trials(_TARGET)[0].doing(Calibrate(quick))
 
 
 def measure_into(

@@ -12,7 +12,8 @@ from trainprobe.commands.check import devices
 from trainprobe.commands.check.description import CheckResult
 from trainprobe.commands.check.keep import Keep
 from trainprobe.commands.check.resume import check_resume
-from trainprobe.commands.options.setup import Settings, TargetLike, Where, make_target
+from trainprobe.commands.options.entry import SIZING, Caller, entry
+from trainprobe.commands.options.setup import TargetLike, Where, make_target
 from trainprobe.commands.verdict.assess import about
 from trainprobe.errors import UsageError
 from trainprobe.records.check_trials import KEPT, LoadSaved, Reloaded, Trace, Train, Trained
@@ -29,13 +30,13 @@ _EXPORTERS = ("auto", "dynamo", "torchscript")
 _OLDEST_OPSET = 7
 
 
+@entry(without=SIZING)
 def check(
+    caller: Caller,
+    where: Where,
     target: TargetLike,
     args: Sequence[object] = (),
     *,
-    gpu: str | None = None,
-    device: str | None = None,
-    set: Settings = (),
     only: Names = (),
     skip: Names = (),
     steps: int | None = None,
@@ -47,13 +48,11 @@ def check(
     text: Names = (),
     keep: str | os.PathLike[str] | None = None,
     force: bool = False,
-    timeout: str | float = 600,
 ) -> CheckResult:
-    """Train the target for some steps with real values, and run the five checks on it."""
+    """Train the target for some steps with real values, and run the checks on it."""
     asked = CheckOptions(only, skip, steps, ignore, resume_args, exporter, opset, dynamic, text)
-    where = Where(gpu, device, timeout=timeout)
-    question = prepare(make_target(target, args, set), where, asked, Keep(keep, force))
-    with Runner() as runner:
+    question = prepare(make_target(target, args, where.set), where, asked, Keep(keep, force))
+    with caller.runner() as runner:
         return answer(runner, question)
 
 
@@ -130,7 +129,7 @@ def answer(runner: Runner, question: Question) -> CheckResult:
             answers["resume"] = check_resume(runner, trial, question.resume_args, result, records)
         result.kept = question.keep.copy_from(scratch / KEPT)
     if record.traceback or not found.concluded:
-        result.traceback, result.output = record.traceback, record.output
+        result.traceback, result.output = trial.traceback_of(record), record.output
     left_out = "Left out by --only." if question.required else "Left out by --skip."
     answers |= {
         name: Check(name, "skip", left_out) for name in CHECKS if name not in settings.checks

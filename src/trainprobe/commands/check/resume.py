@@ -98,7 +98,10 @@ class _Runs:
         return check
 
     def crashed(self, what: str, record: Record[StateHistory], is_fault: bool) -> Check:
-        self._result.traceback, self._result.output = record.traceback, record.output
+        self._result.traceback, self._result.output = (
+            self._trial.traceback_of(record),
+            record.output,
+        )
         is_fault = is_fault and not record.is_our_bug and record.ending != "timeout"
         return Check("resume", "fail" if is_fault else "skip", f"{what} {record.detail}")
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trainprobe.commands.fit.advice import advise_all
-from trainprobe.commands.fit.description import FitResult
+from trainprobe.commands.fit.description import FitResult, describe_fit, describe_remedies
 from trainprobe.commands.fit.snapshot import snapshot
-from trainprobe.commands.options.setup import Settings, TargetLike, Where, check_epochs, make_target
-from trainprobe.commands.options.worlds import Counts
+from trainprobe.commands.options.entry import Caller, entry
+from trainprobe.commands.options.setup import TargetLike, Where, check_epochs, make_target
 from trainprobe.commands.speed.timed import assess_timed
 from trainprobe.commands.verdict.assess import Assessment, about
 from trainprobe.commands.verdict.ranks import fewest_cards
@@ -18,34 +18,35 @@ from trainprobe.records.trial import Trial
 from trainprobe.runner.runner import Runner
 
 
+@entry()
 def fit(
+    caller: Caller,
+    where: Where,
     target: TargetLike,
     args: Sequence[object] = (),
     *,
-    gpu: str | Sequence[str] | None = None,
-    device: str | None = None,
-    memory: str | int | None = None,
-    set: Settings = (),
-    values: str = "fast",
-    weights: bool = True,
     epochs: float | None = None,
     advice: bool = True,
     cpus: int | None = None,
-    nproc: Counts = None,
-    nodes: int = 1,
-    ranks: Counts = None,
-    network: str | None = None,
-    timeout: str | float = 600,
 ) -> FitResult:
     """Run the target on each simulated `gpu`, or on a real `device`, and say whether it fits."""
-    where = Where(gpu, device, memory, values, weights, timeout, nproc, nodes, ranks, network)
-    trials = where.trials(make_target(target, args, set))
-    with Runner() as runner:
+    trials = where.trials(make_target(target, args, where.set))
+    if caller.wants("--snapshot"):
+        if len(trials) != 1 or trials[0].gpu is None:
+            raise UsageError("--snapshot holds one simulated run. Give --gpu with one card.")
+        trials = [replace(trials[0], stacks=True)]
+    with caller.runner() as runner:
         assessments = assess_all(runner, trials, epochs, cpus)
-        result = fit_result(assessments)
+        fits, records = [each.fit for each in assessments], [each.record for each in assessments]
+        shared = about(trials[0].target, records)
+        result = FitResult(results=fits, fewest_cards=fewest_cards(fits), **shared)
+        caller.show(describe_fit(result))  # the remedies take longer
         if advice:
-            result.results = advise_all(runner, assessments, epochs)
-        return result
+            result = replace(result, results=advise_all(runner, assessments, epochs))
+    caller.show(describe_remedies(result))
+    if caller.wants("--snapshot") and records[0].findings is not None:
+        caller.write("--snapshot", pickle.dumps(snapshot(records[0].findings)))
+    return result
 
 
 def assess_all(
@@ -58,22 +59,3 @@ def assess_all(
             "Use that command, or write the number."
         )
     return [assess_timed(runner, trial, epochs, cpus) for trial in trials]
-
-
-def fit_result(assessments: list[Assessment]) -> FitResult:
-    shared = about(assessments[0].trial.target, [each.record for each in assessments])
-    fits = [each.fit for each in assessments]
-    return FitResult(results=fits, fewest_cards=fewest_cards(fits), **shared)
-
-
-def with_stacks(trials: list[Trial]) -> list[Trial]:
-    """The trial, ready for a snapshot."""
-    if len(trials) != 1 or trials[0].gpu is None:
-        raise UsageError("--snapshot holds one simulated run. Give --gpu with one card.")
-    return [replace(trials[0], stacks=True)]
-
-
-def pickled_snapshot(assessment: Assessment) -> bytes | None:
-    """None if the worker was lost before it could say what it had seen."""
-    activity = assessment.record.findings
-    return None if activity is None else pickle.dumps(snapshot(activity))

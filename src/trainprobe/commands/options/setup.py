@@ -4,23 +4,22 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 import cloudpickle
 
-from trainprobe.commands.options.worlds import Counts, make_worlds, parallel_target
+from trainprobe.commands.options.worlds import make_worlds, parallel_target
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpus
 from trainprobe.gpu.catalogue.local import local_accelerator
 from trainprobe.job import Job
+from trainprobe.records.options import Options, Settings
 from trainprobe.records.trial import Target, Trial
 from trainprobe.runner.targets import parse_target
-from trainprobe.units import parse_duration, parse_size
 from trainprobe.worker.protect import guard
 
 TargetLike = str | os.PathLike[str] | Sequence[str] | Job
-Settings = Mapping[str, object] | Sequence[str]
 
 COMMON_GPUS = "t4,rtx4090,a100-80gb"
 _DEVICE = re.compile(r"cpu|mps|(cuda|xpu)(:\d+)?")
@@ -47,34 +46,20 @@ def make_target(target: TargetLike, args: Sequence[object] = (), settings: Setti
     return parse_target([*words, *extra], settings)
 
 
-@dataclass(frozen=True)
-class Where:
-    """The options that say where and how a target runs, as the user gave them."""
-
-    gpu: str | Sequence[str] | None = None
-    device: str | None = None
-    memory: str | int | None = None
-    values: str = "fast"
-    weights: bool = True
-    timeout: str | float = 600
-    nproc: Counts = None
-    nodes: int | str = 1
-    ranks: Counts = None
-    network: str | None = None
+class Where(Options):
+    """The shared options, which say where and how a target runs."""
 
     def trials(self, target: Target) -> list[Trial]:
         """One for each GPU and each --nproc. Raises UsageError."""
         guard.layers()
-        if self.gpu is not None and self.device is not None:
-            raise UsageError("--gpu simulates and --device measures. Give one of them.")
-        if self.values not in ("fast", "real"):
-            raise UsageError(f"--values is fast or real, not {self.values!r}.")
         trial = Trial(
             parallel_target(target, self.nproc is not None),
-            memory_bytes=self._memory(),
+            memory_bytes=self.memory_bytes,
             values="real" if self.values == "real" else "fast",
             weights=self.weights,
-            timeout=self._timeout(),
+            timeout=self.timeout_seconds,
+            # These two may hold any of the caller's objects, and the trial has their meaning.
+            options=replace(Options(**vars(self)), gpu=None, set=()),
         )
         device = self._device() if self.gpu is None else None
         worlds = make_worlds(self.nproc, self.nodes, self.ranks, self.network, device is None)
@@ -93,18 +78,6 @@ class Where:
                 "To simulate a card, use --gpu."
             )
         return device
-
-    def _memory(self) -> int | None:
-        size = None if self.memory is None else parse_size(self.memory)
-        if size is not None and size <= 0:
-            raise UsageError("--memory must be more than zero, as in --memory 16GiB.")
-        return size
-
-    def _timeout(self) -> float:
-        seconds = parse_duration(self.timeout)
-        if not 0 < seconds < math.inf:
-            raise UsageError("--timeout must be more than zero, as in --timeout 10m.")
-        return seconds
 
 
 def _words(line: str, posix: bool = True) -> list[str]:

@@ -2,14 +2,12 @@
 
 import os
 import re
-from collections.abc import Sequence
 
 from trainprobe.errors import UsageError
 from trainprobe.records.changes import Flag
 from trainprobe.records.trial import Target
 from trainprobe.records.world import World
-
-Counts = int | str | Sequence[int] | None
+from trainprobe.units import Counts, parse_counts
 
 _MOST_PER_NODE = 64
 _MOST_RANKS = 1 << 17
@@ -20,14 +18,14 @@ def make_worlds(
     nproc: Counts, nodes: int | str, ranks: Counts, network: str | None, simulated: bool
 ) -> list[World | None]:
     """One for each count in `nproc`. Without it, the one plain process."""
-    machines, *more = _numbers(nodes, "--nodes", least=1)
+    machines, *more = parse_counts("--nodes", nodes, "2")
     if more:
         raise UsageError("--nodes takes one number. List several counts in --nproc instead.")
     if nproc is None:
         if machines > 1 or ranks is not None or network is not None:
             raise UsageError("--nodes, --ranks and --network need --nproc, as in --nproc 8.")
         return [None]
-    counts = _numbers(nproc, "--nproc", least=1)
+    counts = sorted(parse_counts("--nproc", nproc, "2,4,8"))
     if counts[-1] > _MOST_PER_NODE or counts[-1] * machines > _MOST_RANKS:
         raise UsageError(
             f"--nproc is the GPUs in one machine, up to {_MOST_PER_NODE}, and --nodes the "
@@ -38,7 +36,8 @@ def make_worlds(
     if not simulated:
         _check_real(machines, ranks, network)
     largest = counts[-1] * machines
-    chosen = list(range(largest)) if ranks == "all" else _numbers(ranks or 0, "--ranks", least=0)
+    named = range(largest) if ranks == "all" else ranks or 0
+    chosen = sorted(parse_counts("--ranks", named, "1,7", least=0))
     if chosen[-1] >= largest:
         raise UsageError(f"There is no rank {chosen[-1]}: they run from 0 to {largest - 1}.")
     rate = None if network is None else _rate(network)
@@ -57,14 +56,6 @@ def parallel_target(target: Target, has_ranks: bool) -> Target:
     if chosen:
         raise UsageError("--parallel needs the number of GPUs: put --nproc N before the target.")
     return Flag("--parallel", "ddp").edit(target)
-
-
-def _numbers(value: Counts, option: str, least: int) -> list[int]:
-    words = value if isinstance(value, list | tuple | range) else str(value).split(",")
-    texts = [str(word).strip() for word in words]
-    if not texts or not all(re.fullmatch(r"\d{1,9}", t) and int(t) >= least for t in texts):
-        raise UsageError(f"{option} takes whole numbers from {least}, not {value!r}.")
-    return sorted({int(text) for text in texts})
 
 
 def _rate(text: str) -> float:

@@ -2,21 +2,26 @@
 
 from collections.abc import Sequence
 
-from trainprobe.commands.options.setup import Settings, TargetLike, Where, make_target
+from trainprobe.commands.options.entry import Caller, entry
+from trainprobe.commands.options.setup import TargetLike, Where, make_target
 from trainprobe.commands.plan.candidates import find_candidates
 from trainprobe.commands.plan.description import PlanResult
-from trainprobe.commands.plan.options import Counts, PlanOptions, Prices, Stages, read_options
+from trainprobe.commands.plan.options import PlanOptions, Prices, Stages, read_options
 from trainprobe.commands.plan.recommend import Planner, rank
 from trainprobe.commands.plan.stages import time_stage
 from trainprobe.commands.speed.seconds import Seconds
 from trainprobe.commands.verdict.assess import about
 from trainprobe.records.trial import TimingOptions, Trial
 from trainprobe.runner.runner import Runner
+from trainprobe.units import Counts
 
 THOROUGH = TimingOptions(loader_seconds=2.0, step_seconds=3.0)
 
 
+@entry()
 def plan(
+    caller: Caller,
+    where: Where,
     target: TargetLike,
     args: Sequence[object] = (),
     *,
@@ -28,25 +33,13 @@ def plan(
     stages: Stages = (),
     price: Prices = None,
     cpus: int | None = None,
-    gpu: str | Sequence[str] | None = None,
-    device: str | None = None,
-    memory: str | int | None = None,
-    set: Settings = (),
-    values: str = "fast",
-    weights: bool = True,
-    nproc: Counts = None,
-    nodes: int = 1,
-    ranks: Counts = None,
-    network: str | None = None,
-    timeout: str | float = 600,
 ) -> PlanResult:
     """Say how many epochs fit in `budget`, or, given `epochs`, how many samples.
 
     Durations are seconds, or text such as "25m". `stages` maps "file.py:function" to a duration
     with its unit or to a number of samples, and `price` maps GPUs to the cost of an hour.
     """
-    where = Where(gpu, device, memory, values, weights, timeout, nproc, nodes, ranks, network)
-    trials = where.trials(make_target(target, args, set))
+    trials = where.trials(make_target(target, args, where.set))
     asked = read_options(
         trials,
         budget,
@@ -58,7 +51,7 @@ def plan(
         price=price,
         cpus=cpus,
     )
-    with Runner() as runner:
+    with caller.runner() as runner:
         return plan_all(runner, trials, asked)
 
 

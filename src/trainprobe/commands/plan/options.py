@@ -11,10 +11,9 @@ from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpus
 from trainprobe.records.changes import Size, has_placeholder
 from trainprobe.records.trial import Target, Trial
-from trainprobe.units import parse_duration
+from trainprobe.units import Counts, parse_counts, parse_duration
 from trainprobe.worker.launch.sources import job_library
 
-Counts = str | int | Sequence[int] | None
 Stages = str | Sequence[str] | Mapping[str, str | int]
 Prices = str | float | Mapping[str, float] | None
 
@@ -59,7 +58,7 @@ def read_options(
     asked = PlanOptions(
         budget=_budget(budget),
         reserve=_duration("--reserve", reserve),
-        epochs=None if epochs is None else _count("--epochs", epochs, "5"),
+        epochs=None if epochs is None else _epochs(epochs),
         samples=_counts("--samples", samples, "2000 or --samples 500,1000,2000"),
         batch_sizes=_counts("--batch-sizes", batch_sizes, "2,4,8"),
         stages=_stages(stages),
@@ -103,24 +102,19 @@ def _duration(option: str, value: str | float) -> float:
         raise UsageError(f"{option}: {error}") from None
 
 
-def _count(option: str, value: object, example: str) -> int:
-    text = str(value).strip().replace("_", "")
-    if not re.fullmatch(r"[0-9]{1,15}", text) or not int(text):
-        raise UsageError(
-            f"{option} takes whole numbers above zero, not {value!r}. Pass {option} {example}."
-        )
-    return int(text)
+def _epochs(value: int | str) -> int:
+    first, *more = _counts("--epochs", str(value), "5")
+    if more:
+        raise UsageError("--epochs takes one number. Pass --epochs 5.")
+    return first
 
 
 def _counts(option: str, value: Counts, example: str) -> list[int]:
-    if value is None:
+    if value is None or (isinstance(value, list | tuple | range) and not value):
         return []
     if isinstance(value, str) and re.search(r",0[0-9][0-9](,|$)", value):
         raise UsageError(f"Commas in {option} separate a list. Pass {option} {example}.")
-    items = value.split(",") if isinstance(value, str) else value
-    counts = {
-        _count(option, n, example) for n in (items if isinstance(items, Sequence) else [items])
-    }
+    counts = parse_counts(option, value, example, digits=15)
     if len(counts) > _LONGEST_LIST:
         raise UsageError(f"{option} takes at most {_LONGEST_LIST} numbers.")
     return sorted(counts)

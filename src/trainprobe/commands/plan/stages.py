@@ -18,6 +18,7 @@ def time_stage(
         Target("job", wish.name),
         device=like.device or "cpu",
         timeout=like.timeout,
+        options=like.options,
         task=TimeStage(min(seconds, like.timeout / 10)),
     )
     record = runner.run(trial, why="to time a stage")

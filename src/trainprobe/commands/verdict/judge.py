@@ -45,7 +45,7 @@ def judge(
         verdict="unknown",
         capacity_bytes=trial.memory_bytes or (trial.gpu.memory_bytes if trial.gpu else None),
         assumptions=list(record.assumptions),
-        traceback=record.traceback,
+        traceback=trial.traceback_of(record),
         output=record.output,
     )
     if activity is not None:

@@ -22,6 +22,7 @@ from trainprobe.worker.hooks.listener import Listener
 from trainprobe.worker.launch.blame import failure
 from trainprobe.worker.tasks.check import census, kept_state, reload
 from trainprobe.worker.tasks.check.axes import configured_length
+from trainprobe.worker.tasks.check.checker import checkers
 from trainprobe.worker.tasks.check.export import export
 from trainprobe.worker.tasks.check.finite import Finite
 from trainprobe.worker.tasks.check.histories import Histories
@@ -45,7 +46,7 @@ _LIBRARIES = (
 
 def train(trial: Trial[Train], channel: Channel) -> Record[Trained]:
     run = _Training(Session(trial, channel))
-    run.conclude(run.session.run(run.histories, run.finite, run.subjects, run))
+    run.conclude(run.session.run(run.histories, run.finite, run.subjects, *run.checkers, run))
 
 
 class _Training(Listener):
@@ -54,6 +55,7 @@ class _Training(Listener):
         self.histories = Histories(session.hooks)
         self.finite = Finite(session.hooks, self.histories.name_of)
         self.subjects = Subjects(session.hooks, self.histories, session.device.kind)
+        self.checkers = checkers(session, session.settings.checks)
         self._revisions = Revisions(session.hooks)
         self._settings = session.settings
         self._found = Trained()
@@ -137,6 +139,7 @@ class _Training(Listener):
         if finite.fault or (trained and not crashed):
             found.concluded = True
             result.checks.append(finite.verdict())
+            result.checks += [checker.verdict(result) for checker in self.checkers]
             found.trace_from = finite.trace_from
         if finite.fault or not found.concluded or finite.only_skipped:
             return
