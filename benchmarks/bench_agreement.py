@@ -12,7 +12,7 @@ import time
 import torch
 from torch.utils.benchmark import Timer
 
-from trainprobe.commands.bench.command import answer, make_order, make_question, make_trials
+from trainprobe.commands.bench.command import answer, make_order, make_trials
 from trainprobe.commands.options.setup import Where
 from trainprobe.records.modes import STRICT
 from trainprobe.runner.runner import Runner
@@ -23,9 +23,7 @@ from trainprobe.worker.tasks.bench.switches import switched_on
 
 def our_rows(runner, case, modes, device, seconds):
     order = make_order(modes, batch_sizes=1, duration=seconds)
-    return answer(
-        runner, make_question(make_trials(case, (), (), order, Where(device=device)))
-    ).rows
+    return answer(runner, make_trials(case, (), (), order, Where(device=device))).rows
 
 
 def timer_ms(case, device, seconds):

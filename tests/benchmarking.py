@@ -1,13 +1,14 @@
 """Asks bench's question on the shared runner, with the shortest timing."""
 
-from trainprobe.commands.bench.command import answer, make_order, make_question, make_trials
-from trainprobe.commands.options.setup import Where
+from sharing import Sharing
+
+from trainprobe import bench
 
 
-def ask(runner, target, inputs=(), *, gpu=None, tolerance=0.01, timeout=120, **order):
-    where = Where(gpu, None if gpu else "cpu", timeout=timeout)
-    trials = make_trials(target, inputs, (), make_order(duration=0.001, **order), where)
-    return answer(runner, make_question(trials, tolerance))
+def ask(runner, target, inputs=(), *, gpu=None, timeout=120, **options):
+    where = {"gpu": gpu} if gpu else {"device": "cpu"}
+    options |= {"duration": 0.001, "timeout": timeout, **where}
+    return bench(target, inputs, **options, _caller=Sharing(runner))
 
 
 def by_mode(result):

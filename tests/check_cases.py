@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainprobe.commands.check.command import CheckOptions, answer, prepare
-from trainprobe.commands.check.keep import Keep
-from trainprobe.commands.options.setup import Where, make_target
+from sharing import Sharing
+
+from trainprobe import check
 from trainprobe.records.checks import CHECKS
 
 SCRIPTS = Path(__file__).parent / "commands" / "check" / "scripts"
@@ -28,13 +28,12 @@ class Case:
         (folder / "train.py").write_text(source)
         return folder / "train.py"
 
-    def run(self, runner, folder, seed=0, keep=None, **asked):
+    def run(self, runner, folder, seed=0, **asked):
         # The dynamo exporter takes several seconds, so only some cases ask for it.
         asked = {"exporter": "torchscript"} | self.asked | asked
         if self.script in ("classifier", "gan"):
             asked.setdefault("resume_args", "--resume last.pt")
-        target = make_target(self.write(folder), ["--seed", seed])
-        return answer(runner, prepare(target, Where(), CheckOptions(**asked), keep or Keep()))
+        return check(self.write(folder), ["--seed", seed], **asked, _caller=Sharing(runner))
 
     def complaint(self, result):
         """What is wrong with the result, or nothing."""

@@ -1,14 +1,14 @@
 """batch, plan and the remedies, on several ranks."""
 
 import pytest
+from sharing import Sharing
 
 from trainprobe.commands.batch.command import Limits, search_all
 from trainprobe.commands.describe.ranks import batches
 from trainprobe.commands.fit.case import Case
 from trainprobe.commands.fit.remedies.sharding import sharding
 from trainprobe.commands.options.setup import Where, make_target
-from trainprobe.commands.plan.command import plan_all
-from trainprobe.commands.plan.options import read_options
+from trainprobe.commands.plan import command
 from trainprobe.errors import UsageError
 from trainprobe.records.trial import TimingOptions
 
@@ -73,10 +73,10 @@ def test_the_effective_batch_is_shared_among_the_ranks(runner, script):
         search_all(runner, trials, Limits(effective=6))
 
 
-def test_plan_divides_an_epoch_among_the_ranks_and_pays_for_each_card(runner, script):
-    trials = Where("t4", nproc="2,8").trials(make_target([script(DDP), "12"]))
-    asked = read_options(trials, "10m", price="t4=1")
-    result = plan_all(runner, trials, asked, TimingOptions(0.1, 0.1))
+def test_plan_divides_an_epoch_among_the_ranks_and_pays_for_each_card(runner, script, monkeypatch):
+    monkeypatch.setattr(command, "TIMING", TimingOptions(0.1, 0.1))
+    asked = {"gpu": "t4", "nproc": "2,8", "budget": "10m", "price": "t4=1"}
+    result = command.plan([script(DDP), "12"], **asked, _caller=Sharing(runner))
     for plan, cards in zip(result.results, (2, 8), strict=True):
         assert (plan.samples, plan.batch_size, plan.global_batch_size) == (960, 12, 12 * cards)
         assert plan.batches == plan.epochs * 960 // (12 * cards)

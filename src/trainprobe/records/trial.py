@@ -105,6 +105,11 @@ class Trial(Generic[AnyTask]):
     options: Options = field(default_factory=Options)  # as given; the fields above overrule them
     task: AnyTask = Observe()  # type: ignore[assignment]
 
+    @property
+    def place(self) -> str:
+        """The name that results give the card or the device."""
+        return self.gpu.name if self.gpu else self.device or ""
+
     def doing(self, task: NewTask) -> "Trial[NewTask]":
         """The same target in the same place, for another task."""
         return replace(cast("Trial[NewTask]", self), task=task)

@@ -5,7 +5,7 @@ from benchmarking import ask, by_mode
 from command import EXAMPLES
 
 from trainprobe import UsageError
-from trainprobe.commands.bench.command import answer, make_order, make_question, make_trials
+from trainprobe.commands.bench.command import answer, make_order, make_trials
 from trainprobe.commands.options.setup import Where
 
 SETUP = """
@@ -139,7 +139,7 @@ def test_the_measuring_path_for_cuda_runs_on_the_virtual_gpu(runner, script):
     """
     order = make_order("fp32,autotune,fp16+channels-last,bf16-true", duration=0.001)
     [trial] = make_trials(script(source), (), (), order, Where("a100-80gb", values="real"))
-    result = answer(runner, make_question([trial]))
+    result = answer(runner, [trial])
     assert [row.status for row in result.rows] == ["ok"] * 4, result.traceback
     assert all(row.rounds >= 8 and row.peak_bytes for row in result.rows)
     errors = [row.max_error for row in result.rows]

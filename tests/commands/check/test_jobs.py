@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from sharing import Sharing
 
+import trainprobe
 from trainprobe import Job, UsageError
-from trainprobe.commands.check.command import CheckOptions, answer, prepare
 from trainprobe.commands.check.keep import Keep
-from trainprobe.commands.options.setup import Where, make_target
 
 JOBS = """
     import torch
@@ -44,9 +44,9 @@ JOBS = """
 """
 
 
-def check(runner, target, where=None, keep=None, **asked):
-    asked = CheckOptions(**{"exporter": "torchscript", "steps": 4} | asked)
-    return answer(runner, prepare(make_target(target), where or Where(), asked, keep or Keep()))
+def check(runner, target, **asked):
+    asked = {"exporter": "torchscript", "steps": 4} | asked
+    return trainprobe.check(target, **asked, _caller=Sharing(runner))
 
 
 def by_name(result):
@@ -68,7 +68,7 @@ def test_resume(runner, script, job, status, words):
 
 def test_fp16_job_on_a_named_card(runner, script):
     target = f"{script(JOBS)}:plain --precision fp16"
-    result = check(runner, target, Where(gpu="t4"), skip="export")
+    result = check(runner, target, gpu="t4", skip="export")
     assert [each.status for each in result.checks] == ["pass"] * 4 + ["skip"], result.checks
     assert (result.basis, result.device) == ("simulated", "virtual Tesla T4")
     assert result.precision == "float32 weights, float16 autocast"
@@ -129,7 +129,7 @@ def tagged(runner, tmp_path_factory):
     words = "[PAD] [UNK] [CLS] [SEP] [MASK] hi the cafe seven words . zoe"
     (folder / "vocab.txt").write_text(words.replace(" ", "\n"))
     target = f"hf:{folder} --task token-classification --labels 5 --seq-len 16 --batch-size 2"
-    return check(runner, target, keep=Keep(folder / "kept"), text="hi zoe"), folder / "kept"
+    return check(runner, target, keep=folder / "kept", text="hi zoe"), folder / "kept"
 
 
 def test_token_classifier_passes_everything(tagged):

@@ -1,9 +1,7 @@
 import pytest
+from sharing import Sharing
 
-from trainprobe.commands.options.setup import Where, make_target
-from trainprobe.commands.plan import candidates
-from trainprobe.commands.plan.command import plan_all
-from trainprobe.commands.plan.options import read_options
+from trainprobe.commands.plan import candidates, command
 from trainprobe.records.trial import TimingOptions
 
 # Programs here do not take time; they move the clock. So a plan for them has one right answer,
@@ -75,10 +73,10 @@ def program(clocked):
 def planned(runner, monkeypatch):
     """Plans with the shared runner, and without timing the imports again."""
     monkeypatch.setattr(candidates, "import_seconds", lambda trial: 0.0)
+    monkeypatch.setattr(command, "TIMING", TimingOptions(0.1, 0.1))
 
-    def run(target, budget, *, gpu=None, memory=None, **options):
-        trials = Where(gpu, None if gpu else "cpu", memory).trials(make_target(target))
-        asked = read_options(trials, budget, **options)
-        return plan_all(runner, trials, asked, TimingOptions(0.1, 0.1))
+    def run(target, budget, *, gpu=None, **options):
+        where = {"gpu": gpu} if gpu else {"device": "cpu"}
+        return command.plan(target, budget=budget, **where, **options, _caller=Sharing(runner))
 
     return run

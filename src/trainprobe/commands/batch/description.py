@@ -1,7 +1,7 @@
 """The answer of `batch`."""
 
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainprobe.commands.describe import common
@@ -31,21 +31,17 @@ class BatchResult(Result):
         missing = {each.verdict for each in self.results if each.batch_size is None}
         return 1 if missing - {"unknown"} else 3 if missing else 0
 
-    def blocks(self) -> Iterable[Block]:
-        return describe_batch(self)
-
-
-def describe_batch(result: BatchResult) -> Iterator[Block]:
-    answers = result.results
-    detailed = min(answers, key=lambda each: (each.verdict != "unknown", each.batch_size or 0))
-    yield from _alone(detailed) if len(answers) == 1 else _compared(answers)
-    for each in answers:
-        yield from _curves(each)
-    yield from over_time(detailed)
-    yield from failure(detailed)
-    if detailed.batch_size and detailed.traceback:
-        yield Code(detailed.traceback)
-    yield Notes([*remarks(answers, detailed), *common.files(result)])
+    def blocks(self) -> Iterator[Block]:
+        answers = self.results
+        detailed = min(answers, key=lambda each: (each.verdict != "unknown", each.batch_size or 0))
+        yield from _alone(detailed) if len(answers) == 1 else _compared(answers)
+        for each in answers:
+            yield from _curves(each)
+        yield from over_time(detailed)
+        yield from failure(detailed)
+        if detailed.batch_size and detailed.traceback:
+            yield Code(detailed.traceback)
+        yield Notes([*remarks(answers, detailed), *common.files(self)])
 
 
 def _alone(answer: Batch) -> Iterator[Block]:

@@ -3,12 +3,12 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from trainprobe.commands.bench import regressions
 from trainprobe.commands.bench.baseline import read_baseline
 from trainprobe.commands.bench.description import BenchResult, bench_csv
-from trainprobe.commands.bench.regressions import Baseline, compare
 from trainprobe.commands.bench.rows import recommend, rows_of, warnings_about
 from trainprobe.commands.options.entry import SIZING, Caller, entry
 from trainprobe.commands.options.setup import TargetLike, Where, make_target
@@ -30,16 +30,6 @@ from trainprobe.worker.jobs.flags import parse_flags
 TOLERANCE = 0.01
 
 _MODE_FLAGS = ("--precision", "--channels-last", "--cudnn-benchmark")
-
-
-@dataclass(frozen=True)
-class Question:
-    """Everything that was asked, checked."""
-
-    trials: list[Trial[Bench]]
-    tolerance: float = TOLERANCE
-    baseline: Baseline | None = None
-    fail_slower: float | None = None
 
 
 @entry(without=SIZING)
@@ -65,9 +55,16 @@ def bench(
     """
     order = make_order(modes, batch_sizes, train, duration)
     trials = make_trials(target, inputs, where.set, order, where)
-    question = make_question(trials, tolerance, compare, fail_slower)
+    if fail_slower is not None and compare is None:
+        raise UsageError("--fail-slower needs a result to compare with. Add --compare FILE.")
+    allowed = _share(tolerance, bare=True)
+    baseline = None if compare is None else read_baseline(compare)
+    slower = None if fail_slower is None else _share(fail_slower, bare=False)
     with caller.runner() as runner:
-        result = answer(runner, question)
+        result = replace(answer(runner, trials, allowed), fail_slower=slower)
+    if baseline is not None:
+        regressions.compare(result, baseline)
+    result.warnings = list(dict.fromkeys(result.warnings))
     if caller.wants("--csv"):
         caller.write("--csv", bench_csv(result))
     return result
@@ -114,37 +111,16 @@ def make_trials(
     return [trial.doing(order) for trial in where.trials(target)]
 
 
-def make_question(
-    trials: list[Trial[Bench]],
-    tolerance: str | float = TOLERANCE,
-    baseline: str | os.PathLike[str] | None = None,
-    fail_slower: str | float | None = None,
-) -> Question:
-    if fail_slower is not None and baseline is None:
-        raise UsageError("--fail-slower needs a result to compare with. Add --compare FILE.")
-    return Question(
-        trials,
-        _share(tolerance, bare=True),
-        None if baseline is None else read_baseline(baseline),
-        None if fail_slower is None else _share(fail_slower, bare=False),
-    )
-
-
-def answer(runner: Runner, question: Question) -> BenchResult:
-    runs = [(trial, _run(runner, trial)) for trial in question.trials]
-    first = question.trials[0]
+def answer(runner: Runner, trials: list[Trial[Bench]], tolerance: float = TOLERANCE) -> BenchResult:
+    runs = [(trial, _run(runner, trial)) for trial in trials]
+    first = trials[0]
     shared = about(first.target, [record for _, record in runs])
     shared["target"] = " ".join(first.task.cases) or shared["target"]
-    result = BenchResult(
-        rows=[], tolerance=question.tolerance, fail_slower=question.fail_slower, **shared
-    )
+    result = BenchResult(rows=[], tolerance=tolerance, **shared)
     if first.gpu is not None:
-        result.environment["device"] = ", ".join(t.gpu.title for t in question.trials if t.gpu)
+        result.environment["device"] = ", ".join(t.gpu.title for t in trials if t.gpu)
     for trial, record in runs:
         _add(result, trial, record)
-    if question.baseline is not None:
-        compare(result, question.baseline)
-    result.warnings = list(dict.fromkeys(result.warnings))
     result.assumptions = list(dict.fromkeys(result.assumptions))
     return result
 
@@ -172,10 +148,9 @@ def _run(runner: Runner, trial: Trial[Bench]) -> Record[BenchFindings]:
 
 def _add(result: BenchResult, trial: Trial[Bench], record: Record[BenchFindings]) -> None:
     found = record.findings or BenchFindings()
-    device = trial.gpu.name if trial.gpu else trial.device or ""
     for contest in found.contests:
-        result.rows += rows_of(contest, device, simulated=trial.gpu is not None)
-        result.recommendations.append(recommend(contest, device, found.kind, result.tolerance))
+        result.rows += rows_of(contest, trial.place, simulated=trial.gpu is not None)
+        result.recommendations.append(recommend(contest, trial.place, found.kind, result.tolerance))
         result.warnings += warnings_about(contest)
     result.warnings += found.warnings
     result.assumptions += [*record.assumptions, *found.assumptions]

@@ -1,7 +1,7 @@
 """The answer of `bench`, and its rows as CSV."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trainprobe.commands.describe import common
@@ -53,28 +53,26 @@ class BenchResult(Result):
             return 0
         return 1 if any(row.status in ("oom", "non-finite") for row in self.rows) else 3
 
-    def blocks(self) -> Iterable[Block]:
-        return describe_bench(self)
-
-
-def describe_bench(result: BenchResult) -> Iterator[Block]:
-    yield Paragraph(_title(result))
-    if result.reason:
-        yield Answer("CANNOT TELL", "unsure", "", result.reason)
-    shown: list[list[str]] = []
-    for advice, rows in _contests(result):
-        yield Heading(_heading(rows[0]))
-        yield Table(*_figures(rows))
-        yield Bars("Time for a batch, and its spread", list(_bars(rows, advice)), figure_only=True)
-        choice = Note(_choice(advice), advice.reason, "good" if advice.mode else "bad")
-        yield Notes([*(Note(mode, text, "warn") for mode, text in _remarks(rows)), choice])
-        if advice.code and advice.code not in shown:
-            shown.append(advice.code)
-            yield Code("\n".join(advice.code))
-    yield Table(_COMPARED, [_compared(each) for each in result.comparisons], left=2)
-    yield from common.last_words(result.output, result.traceback)
-    closing = common.warnings(result.warnings) + common.assumptions(result.assumptions)
-    yield Notes(closing + common.files(result))
+    def blocks(self) -> Iterator[Block]:
+        yield Paragraph(_title(self))
+        if self.reason:
+            yield Answer("CANNOT TELL", "unsure", "", self.reason)
+        shown: list[list[str]] = []
+        for advice, rows in _contests(self):
+            yield Heading(_heading(rows[0]))
+            yield Table(*_figures(rows))
+            yield Bars(
+                "Time for a batch, and its spread", list(_bars(rows, advice)), figure_only=True
+            )
+            choice = Note(_choice(advice), advice.reason, "good" if advice.mode else "bad")
+            yield Notes([*(Note(mode, text, "warn") for mode, text in _remarks(rows)), choice])
+            if advice.code and advice.code not in shown:
+                shown.append(advice.code)
+                yield Code("\n".join(advice.code))
+        yield Table(_COMPARED, [_compared(each) for each in self.comparisons], left=2)
+        yield from common.last_words(self.output, self.traceback)
+        closing = common.warnings(self.warnings) + common.assumptions(self.assumptions)
+        yield Notes(closing + common.files(self))
 
 
 def bench_csv(result: BenchResult) -> str:

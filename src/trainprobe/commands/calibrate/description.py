@@ -1,7 +1,6 @@
 """The answer of `calibrate`."""
 
 import shlex
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from trainprobe.commands.describe.common import size, warnings
@@ -31,24 +30,20 @@ class CalibrateResult(Result):
     def exit_status(self) -> int:
         return 0 if self.file else 3
 
-    def blocks(self) -> Iterable[Block]:
-        return describe_calibration(self)
-
-
-def describe_calibration(result: CalibrateResult) -> list[Block]:
-    remarks = warnings(result.warnings)
-    if result.file is None:
-        return [Answer("Nothing was written.", "unsure", "", result.reason), Notes(remarks)]
-    rows = [
-        ("memory", size(result.capacity_bytes)),
-        ("context", size(result.context_bytes)),
-        *((f"{r.operator} in {r.precision}", f"{r.tflops:.3g} TFLOP/s") for r in result.rates),
-        ("memory bandwidth", f"{(result.memory_bytes_per_second or 0) / 1e9:,.0f} GB/s"),
-    ]
-    if result.launch_seconds:
-        rows.append(("launching an operator", format_duration(result.launch_seconds)))
-    if result.largest_workspace_bytes is not None:
-        rows.append(("largest convolution workspace", size(result.largest_workspace_bytes)))
-    remarks.append(Note("Next", f"trainprobe fit --gpu {shlex.quote(result.file)} train.py"))
-    headline = Answer("Wrote", "good", f" {result.file} for {result.device}")
-    return [headline, Table(["Measured", ""], rows), Notes(remarks)]
+    def blocks(self) -> list[Block]:
+        remarks = warnings(self.warnings)
+        if self.file is None:
+            return [Answer("Nothing was written.", "unsure", "", self.reason), Notes(remarks)]
+        rows = [
+            ("memory", size(self.capacity_bytes)),
+            ("context", size(self.context_bytes)),
+            *((f"{r.operator} in {r.precision}", f"{r.tflops:.3g} TFLOP/s") for r in self.rates),
+            ("memory bandwidth", f"{(self.memory_bytes_per_second or 0) / 1e9:,.0f} GB/s"),
+        ]
+        if self.launch_seconds:
+            rows.append(("launching an operator", format_duration(self.launch_seconds)))
+        if self.largest_workspace_bytes is not None:
+            rows.append(("largest convolution workspace", size(self.largest_workspace_bytes)))
+        remarks.append(Note("Next", f"trainprobe fit --gpu {shlex.quote(self.file)} train.py"))
+        headline = Answer("Wrote", "good", f" {self.file} for {self.device}")
+        return [headline, Table(["Measured", ""], rows), Notes(remarks)]

@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,65 +50,44 @@ def check(
     force: bool = False,
 ) -> CheckResult:
     """Train the target for some steps with real values, and run the checks on it."""
-    asked = CheckOptions(only, skip, steps, ignore, resume_args, exporter, opset, dynamic, text)
-    question = prepare(make_target(target, args, where.set), where, asked, Keep(keep, force))
-    with caller.runner() as runner:
-        return answer(runner, question)
-
-
-@dataclass(frozen=True)
-class CheckOptions:
-    """The options of `check`, as the user gave them."""
-
-    only: Names = ()
-    skip: Names = ()
-    steps: int | None = None
-    ignore: Names = ()
-    resume_args: Names | None = None
-    exporter: str = "auto"
-    opset: int | None = None
-    dynamic: Names = ()
-    text: Names = ()
-
-
-@dataclass(frozen=True)
-class Question:
-    trial: Trial[Train]
-    movable: bool  # the user named no device, so another may be tried
-    required: list[str]
-    resume_args: list[str] | None
-    keep: Keep
-
-
-def prepare(target: Target, where: Where, asked: CheckOptions, keep: Keep) -> Question:
-    """Check everything that can be checked before a run. Raises UsageError."""
-    only, skip = _check_names("--only", asked.only), _check_names("--skip", asked.skip)
-    chosen = tuple(name for name in CHECKS if name in (only or CHECKS) and name not in skip)
-    if both := [name for name in only if name in skip]:
-        raise UsageError(f"{both[0]} is in both --only and --skip. Leave it out of one.")
-    if asked.steps is not None and not (isinstance(asked.steps, int) and asked.steps > 0):
+    program, kept = make_target(target, args, where.set), Keep(keep, force)
+    required = _check_names("--only", only)
+    chosen = _chosen(required, _check_names("--skip", skip))
+    if steps is not None and not (isinstance(steps, int) and steps > 0):
         raise UsageError("--steps must be a whole number above zero.")
-    if asked.exporter not in _EXPORTERS:
-        raise UsageError(f"--exporter is auto, dynamo or torchscript, not {asked.exporter!r}.")
-    if asked.opset is not None and asked.opset < _OLDEST_OPSET:
+    if exporter not in _EXPORTERS:
+        raise UsageError(f"--exporter is auto, dynamo or torchscript, not {exporter!r}.")
+    if opset is not None and opset < _OLDEST_OPSET:
         raise UsageError(f"--opset must be {_OLDEST_OPSET} or more, as in --opset 18.")
     settings = Train(
         checks=chosen,
-        steps=asked.steps or _job_steps(target),
-        ignore=tuple(_split(asked.ignore)),
-        exporter=asked.exporter,
-        opset=asked.opset,
-        dynamic=tuple(map(_axis, _split(asked.dynamic))),
-        texts=(asked.text,) if isinstance(asked.text, str) else tuple(asked.text),
-        keep=keep.folder is not None,
+        steps=steps or _job_steps(program),
+        ignore=tuple(_split(ignore)),
+        exporter=exporter,
+        opset=opset,
+        dynamic=tuple(map(_axis, _split(dynamic))),
+        texts=(text,) if isinstance(text, str) else tuple(text),
+        keep=keep is not None,
     )
-    trial = devices.choose(target, where).doing(settings)
-    movable = where.gpu is None and where.device is None
-    return Question(trial, movable, only, _resume_words(target, asked.resume_args), keep)
+    trial, words = (
+        devices.choose(program, where).doing(settings),
+        _resume_words(program, resume_args),
+    )
+    with caller.runner() as runner:
+        trial, scratch, record = _train(runner, trial, where.gpu is None and where.device is None)
+        result = _answer(runner, trial, scratch, record, required, words)
+        # The folder exists only once training got as far as its models.
+        return replace(result, kept=kept.copy_from(scratch / KEPT))
 
 
-def answer(runner: Runner, question: Question) -> CheckResult:
-    trial, scratch, record = _train(runner, question)
+def _answer(
+    runner: Runner,
+    trial: Trial[Train],
+    scratch: Path,
+    record: Record[Trained],
+    required: list[str],
+    resume_args: list[str] | None,
+) -> CheckResult:
     found = record.findings or Trained()
     result, settings = found.result, trial.task
     answers = {check.name: check for check in result.checks}
@@ -126,30 +105,31 @@ def answer(runner: Runner, question: Question) -> CheckResult:
         if "reload" in settings.checks and (found.saved or found.unsaved):
             answers["reload"] = _reload(runner, trial, scratch, found, answers["finite"])
         if "resume" in settings.checks:
-            answers["resume"] = check_resume(runner, trial, question.resume_args, result, records)
-        result.kept = question.keep.copy_from(scratch / KEPT)
+            answers["resume"] = check_resume(runner, trial, resume_args, result, records)
     if record.traceback or not found.concluded:
         result.traceback, result.output = trial.traceback_of(record), record.output
-    left_out = "Left out by --only." if question.required else "Left out by --skip."
+    left_out = "Left out by --only." if required else "Left out by --skip."
     answers |= {
         name: Check(name, "skip", left_out) for name in CHECKS if name not in settings.checks
     }
     result.checks = [answers.get(name, Check(name, "skip", rest)) for name in CHECKS]
-    result.required = question.required
+    result.required = required
     result.basis = "simulated" if trial.gpu else "measured"
     result.device = devices.title(trial, result.device)
     result.assumptions += [*devices.assumptions(trial), *record.assumptions]
     return CheckResult(**vars(result), **about(trial.target, records))
 
 
-def _train(runner: Runner, question: Question) -> tuple[Trial[Train], Path, Record[Trained]]:
+def _train(
+    runner: Runner, trial: Trial[Train], movable: bool
+) -> tuple[Trial[Train], Path, Record[Trained]]:
     """Move on to another device for as long as the program objects to the one it is on."""
-    trial, tried = question.trial, []
+    tried = []
     while True:
         scratch = runner.new_scratch()
         record = runner.run(trial, why="to check its training", scratch=scratch)
         tried.append((trial, scratch, record))
-        other = devices.instead(trial, record) if question.movable else None
+        other = devices.instead(trial, record) if movable else None
         if other is None:
             return tried[-1]
         if any(other == earlier for earlier, _, _ in tried):
@@ -211,6 +191,12 @@ def _why_unfinished(record: Record[Trained]) -> str:
 def _split(names: Names) -> list[str]:
     words = [names] if isinstance(names, str) else names
     return [part.strip() for word in words for part in str(word).split(",") if part.strip()]
+
+
+def _chosen(only: list[str], skip: list[str]) -> tuple[str, ...]:
+    if both := [name for name in only if name in skip]:
+        raise UsageError(f"{both[0]} is in both --only and --skip. Leave it out of one.")
+    return tuple(name for name in CHECKS if name in (only or CHECKS) and name not in skip)
 
 
 def _check_names(option: str, names: Names) -> list[str]:

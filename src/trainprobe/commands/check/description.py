@@ -1,6 +1,6 @@
 """The answer of `check`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainprobe.commands.describe import common
@@ -27,24 +27,22 @@ class CheckResult(Evidence, Result):
         passed = {check.name for check in self.checks if check.status == "pass"}
         return 0 if passed and passed.issuperset(self.required) else 3
 
-    def blocks(self) -> Iterable[Block]:
-        return describe_check(self)
-
-
-def describe_check(result: CheckResult) -> Iterator[Block]:
-    statuses = [check.status for check in result.checks]
-    tally = ", ".join(f"{statuses.count(s)} {s}" for s in ("pass", "fail", "skip") if s in statuses)
-    text = f" on {result.device} ({result.basis}): {tally}"
-    yield Answer(*_HEADLINES[result.exit_status], text, result.reason)
-    if not result.reason:
-        yield Notes(
-            [Note(f"{c.status}  {c.name}", c.detail, TONES[c.status]) for c in result.checks]
+    def blocks(self) -> Iterator[Block]:
+        statuses = [check.status for check in self.checks]
+        tally = ", ".join(
+            f"{statuses.count(s)} {s}" for s in ("pass", "fail", "skip") if s in statuses
         )
-    headers = ["Training step", "shape", "warm-up", "measured", "loss", "memory"]
-    yield Table(headers, [_probe_row(probe) for probe in result.probes], left=2)
-    yield from map(_export_table, result.exports)
-    yield from common.last_words(result.output, result.traceback)
-    yield Notes([*_remarks(result), *common.files(result)])
+        text = f" on {self.device} ({self.basis}): {tally}"
+        yield Answer(*_HEADLINES[self.exit_status], text, self.reason)
+        if not self.reason:
+            yield Notes(
+                [Note(f"{c.status}  {c.name}", c.detail, TONES[c.status]) for c in self.checks]
+            )
+        headers = ["Training step", "shape", "warm-up", "measured", "loss", "memory"]
+        yield Table(headers, [_probe_row(probe) for probe in self.probes], left=2)
+        yield from map(_export_table, self.exports)
+        yield from common.last_words(self.output, self.traceback)
+        yield Notes([*_remarks(self), *common.files(self)])
 
 
 def _probe_row(probe: Probe) -> tuple[str, ...]:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from trainprobe.commands.options.entry import Caller, entry
 from trainprobe.commands.options.setup import TargetLike, Where, make_target
+from trainprobe.commands.plan import options
 from trainprobe.commands.plan.candidates import find_candidates
 from trainprobe.commands.plan.description import PlanResult
-from trainprobe.commands.plan.options import PlanOptions, Prices, Stages, read_options
+from trainprobe.commands.plan.options import PlanOptions, Prices, Stages
 from trainprobe.commands.plan.recommend import Planner, rank
 from trainprobe.commands.plan.stages import time_stage
 from trainprobe.commands.speed.seconds import Seconds
@@ -15,7 +16,7 @@ from trainprobe.records.trial import TimingOptions, Trial
 from trainprobe.runner.runner import Runner
 from trainprobe.units import Counts
 
-THOROUGH = TimingOptions(loader_seconds=2.0, step_seconds=3.0)
+TIMING = TimingOptions(loader_seconds=2.0, step_seconds=3.0)
 
 
 @entry()
@@ -40,30 +41,28 @@ def plan(
     with its unit or to a number of samples, and `price` maps GPUs to the cost of an hour.
     """
     trials = where.trials(make_target(target, args, where.set))
-    asked = read_options(
-        trials,
-        budget,
-        reserve=reserve,
-        epochs=epochs,
-        samples=samples,
-        batch_sizes=batch_sizes,
-        stages=stages,
-        price=price,
+    asked = PlanOptions(
+        budget=options.read_budget(budget),
+        reserve=options.read_duration("--reserve", reserve),
+        epochs=options.read_epochs(epochs),
+        samples=options.read_counts("--samples", samples, "2000 or --samples 500,1000,2000"),
+        batch_sizes=options.read_counts("--batch-sizes", batch_sizes, "2,4,8"),
+        stages=options.read_stages(stages),
+        prices=options.read_prices(price, [trial.place for trial in trials]),
         cpus=cpus,
     )
+    options.check_together(trials[0].target, asked)
     with caller.runner() as runner:
-        return plan_all(runner, trials, asked)
+        return _plan_all(runner, trials, asked)
 
 
-def plan_all(
-    runner: Runner, trials: list[Trial], asked: PlanOptions, timing: TimingOptions = THOROUGH
-) -> PlanResult:
-    timed = [time_stage(runner, wish, trials[0], timing.step_seconds) for wish in asked.stages]
+def _plan_all(runner: Runner, trials: list[Trial], asked: PlanOptions) -> PlanResult:
+    timed = [time_stage(runner, wish, trials[0], TIMING.step_seconds) for wish in asked.stages]
     stages = [stage for stage, _ in timed]
     ranges = ((*stage.total_range_seconds, stage.total_seconds) for stage in stages)
     staging = sum((Seconds(low, likely, high) for low, high, likely in ranges), Seconds())
     planners = [
-        Planner(find_candidates(runner, trial, asked, timing), asked, stages, staging)
+        Planner(find_candidates(runner, trial, asked, TIMING), asked, stages, staging)
         for trial in trials
     ]
     plans = [planner.plan() for planner in planners]

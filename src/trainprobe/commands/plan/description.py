@@ -1,6 +1,6 @@
 """The answer of `plan`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trainprobe.commands.describe import common
@@ -39,25 +39,21 @@ class PlanResult(Result):
             return 1
         return 3 if None in answers else 0 if any(answers) else 1
 
-    def blocks(self) -> Iterable[Block]:
-        return describe_plan(self)
-
-
-def describe_plan(result: PlanResult) -> Iterator[Block]:
-    plans = result.results
-    detailed = min(plans, key=lambda plan: (plan.fits_budget is not None, not plan.fits_budget))
-    yield from (_headline(plan, result) for plan in plans)
-    yield from _stages(result.stages)
-    for plan in plans:
-        yield from _grid(plan)
-    yield from _parts(plans)
-    yield from fit_description.speed(plans, detailed)
-    yield from _ranking(result.ranking)
-    yield from fit_description.over_time(detailed)
-    yield from fit_description.failure(detailed)
-    remarks = [*_failures(result.stages), *fit_description.remarks(plans, detailed)]
-    yield Notes([*remarks, *common.files(result)])
-    yield from (_settings(plan) for plan in plans if plan.settings)
+    def blocks(self) -> Iterator[Block]:
+        plans = self.results
+        detailed = min(plans, key=lambda plan: (plan.fits_budget is not None, not plan.fits_budget))
+        yield from (_headline(plan, self) for plan in plans)
+        yield from _stages(self.stages)
+        for plan in plans:
+            yield from _grid(plan)
+        yield from _parts(plans)
+        yield from fit_description.speed(plans, detailed)
+        yield from _ranking(self.ranking)
+        yield from fit_description.over_time(detailed)
+        yield from fit_description.failure(detailed)
+        remarks = [*_failures(self.stages), *fit_description.remarks(plans, detailed)]
+        yield Notes([*remarks, *common.files(self)])
+        yield from (_settings(plan) for plan in plans if plan.settings)
 
 
 def _headline(plan: Plan, result: PlanResult) -> Answer:

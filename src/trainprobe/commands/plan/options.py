@@ -10,7 +10,7 @@ from trainprobe.commands.speed.timed import check_cpus
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpus
 from trainprobe.records.changes import Size, has_placeholder
-from trainprobe.records.trial import Target, Trial
+from trainprobe.records.trial import Target
 from trainprobe.units import Counts, parse_counts, parse_duration
 from trainprobe.worker.launch.sources import job_library
 
@@ -41,39 +41,12 @@ class PlanOptions:
     cpus: int | None
 
 
-def read_options(
-    trials: list[Trial],
-    budget: str | float | None,
-    *,
-    reserve: str | float = 0,
-    epochs: int | str | None = None,
-    samples: Counts = None,
-    batch_sizes: Counts = None,
-    stages: Stages = (),
-    price: Prices = None,
-    cpus: int | None = None,
-) -> PlanOptions:
-    """Raises UsageError."""
-    check_cpus(cpus)
-    asked = PlanOptions(
-        budget=_budget(budget),
-        reserve=_duration("--reserve", reserve),
-        epochs=None if epochs is None else _epochs(epochs),
-        samples=_counts("--samples", samples, "2000 or --samples 500,1000,2000"),
-        batch_sizes=_counts("--batch-sizes", batch_sizes, "2,4,8"),
-        stages=_stages(stages),
-        prices=_prices(price, [t.gpu.name if t.gpu else t.device or "" for t in trials]),
-        cpus=cpus,
-    )
+def check_together(target: Target, asked: PlanOptions) -> None:
+    check_cpus(asked.cpus)
     if asked.reserve >= asked.budget:
         raise UsageError(
             "--reserve takes the whole budget. Pass a smaller one, as in --reserve 1m."
         )
-    _check_target(trials[0].target, asked)
-    return asked
-
-
-def _check_target(target: Target, asked: PlanOptions) -> None:
     if asked.batch_sizes or has_placeholder(target):
         Size(1).edit(target)  # a script must say where the size goes
     if job_library(target) and not (asked.samples or asked.epochs):
@@ -87,29 +60,31 @@ def no_length(cause: str) -> UsageError:
     )
 
 
-def _budget(value: str | float | None) -> float:
+def read_budget(value: str | float | None) -> float:
     if value is None:
         raise UsageError("Say how much time there is, as in --budget 25m.")
-    if not (seconds := _duration("--budget", value)):
+    if not (seconds := read_duration("--budget", value)):
         raise UsageError("--budget must be more than zero, as in --budget 25m.")
     return seconds
 
 
-def _duration(option: str, value: str | float) -> float:
+def read_duration(option: str, value: str | float) -> float:
     try:
         return parse_duration(value)
     except UsageError as error:
         raise UsageError(f"{option}: {error}") from None
 
 
-def _epochs(value: int | str) -> int:
-    first, *more = _counts("--epochs", str(value), "5")
+def read_epochs(value: int | str | None) -> int | None:
+    if value is None:
+        return None
+    first, *more = read_counts("--epochs", str(value), "5")
     if more:
         raise UsageError("--epochs takes one number. Pass --epochs 5.")
     return first
 
 
-def _counts(option: str, value: Counts, example: str) -> list[int]:
+def read_counts(option: str, value: Counts, example: str) -> list[int]:
     if value is None or (isinstance(value, list | tuple | range) and not value):
         return []
     if isinstance(value, str) and re.search(r",0[0-9][0-9](,|$)", value):
@@ -120,7 +95,7 @@ def _counts(option: str, value: Counts, example: str) -> list[int]:
     return sorted(counts)
 
 
-def _stages(stages: Stages) -> list[StageOption]:
+def read_stages(stages: Stages) -> list[StageOption]:
     if isinstance(stages, Mapping):
         stages = [f"{name}={amount}" for name, amount in stages.items()]
     return [_stage(text) for text in ([stages] if isinstance(stages, str) else stages)]
@@ -136,13 +111,13 @@ def _stage(text: str) -> StageOption:
     if amount.strip().replace("_", "").isdecimal():
         wish = StageOption(name, samples=int(amount.strip().replace("_", "")))
     else:
-        wish = StageOption(name, budget=_duration("--stage", amount))
+        wish = StageOption(name, budget=read_duration("--stage", amount))
     if not (wish.samples or wish.budget):
         raise UsageError(f"--stage {text} asks for nothing. Write it like {_STAGE}.")
     return wish
 
 
-def _prices(price: Prices, names: list[str]) -> dict[str, float]:
+def read_prices(price: Prices, names: list[str]) -> dict[str, float]:
     if price is None:
         return {}
     if isinstance(price, Mapping):

@@ -1,6 +1,6 @@
 """The answer of `report --compare`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trainprobe.commands.describe import common
@@ -20,23 +20,19 @@ class ReportResult(Result):
     def exit_status(self) -> int:
         return 0
 
-    def blocks(self) -> Iterable[Block]:
-        return describe_changes(self)
-
-
-def describe_changes(result: ReportResult) -> Iterator[Block]:
-    worse = sum(change.worse for change in result.changes)
-    if not result.changes:
-        yield Answer("SAME", "good", ": nothing changed by 1% or more.")
-    else:
-        text = f": {count(len(result.changes), 'difference')}, {worse} for the worse."
-        yield Answer("CHANGED", "warn" if worse else "good", text)
-    rows = [
-        (c.subject, c.name, _figure(c, c.earlier), _figure(c, c.now), _by(c))
-        for c in result.changes
-    ]
-    yield Table(["", "", "earlier", "now", "change"], rows, left=2)
-    yield Notes(common.warnings(result.warnings))
+    def blocks(self) -> Iterator[Block]:
+        worse = sum(change.worse for change in self.changes)
+        if not self.changes:
+            yield Answer("SAME", "good", ": nothing changed by 1% or more.")
+        else:
+            text = f": {count(len(self.changes), 'difference')}, {worse} for the worse."
+            yield Answer("CHANGED", "warn" if worse else "good", text)
+        rows = [
+            (c.subject, c.name, _figure(c, c.earlier), _figure(c, c.now), _by(c))
+            for c in self.changes
+        ]
+        yield Table(["", "", "earlier", "now", "change"], rows, left=2)
+        yield Notes(common.warnings(self.warnings))
 
 
 def _figure(change: Difference, value: float | str | None) -> str:
