@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainprobe.render import html, markdown, terminal
+from trainprobe.render import html, markdown
 from trainprobe.render.blocks import Block, Heading
 
 SCHEMA = 1
@@ -49,6 +49,9 @@ class Result:
         return markdown.as_markdown([Heading(self._title()), *self.blocks()])
 
     def __str__(self) -> str:
+        # Importing rich draws a random number, and asking a question must not change the caller's.
+        from trainprobe.render import terminal
+
         return terminal.as_text(list(self.blocks()))
 
     def _repr_html_(self) -> str:
