@@ -16,7 +16,9 @@ from trainprobe.worker.protect import guard
 
 
 def prepare(trial: Trial[Any]) -> None:
-    importlib.import_module("trainprobe.worker.devices.select").prepare(trial)
+    from trainprobe.worker.devices import select  # imports torch
+
+    select.prepare(trial)
 
 
 def main(path: str) -> NoReturn:

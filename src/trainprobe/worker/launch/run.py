@@ -183,7 +183,8 @@ def _run_notebook(target: Target, transform: Transform | None) -> None:
 
 
 def _run_job(target: Target, device: str, main: Callable[[Target, str], None] | None) -> None:
-    loop = importlib.import_module("trainprobe.worker.jobs.loop")  # imports torch
+    from trainprobe.worker.jobs import loop  # imports torch
+
     sys.argv[:] = [target.name]
     (main or loop.main)(target, device)
 
