@@ -13,12 +13,13 @@ from trainprobe.errors import UsageError
 from trainprobe.job import Job
 from trainprobe.records.trial import Target
 from trainprobe.worker.jobs import loop
-from trainprobe.worker.jobs.batches import Noise, move, tensors_in
+from trainprobe.worker.jobs.batches import Noise, move
 from trainprobe.worker.jobs.flags import OPTIMIZERS, PRECISIONS, Flags
 from trainprobe.worker.jobs.live import job_from_module
 from trainprobe.worker.jobs.loading import load_job
 from trainprobe.worker.jobs.losses import default_loss, total
 from trainprobe.worker.jobs.training import build_state, compute_loss, make_batch, train_step
+from trainprobe.worker.nesting import tensors_in
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "job.py"
 

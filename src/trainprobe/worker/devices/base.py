@@ -66,6 +66,7 @@ class Device(ABC):
             "invalid device ordinal", "not linked with support for", "not compiled with XPU",
             "CUDA driver version is insufficient", "torch.cuda.is_available() is False",
             "only supported with GPUs", "doesn't have NCCL", "_cuda_setDevice",
+            "Cannot re-initialize CUDA",
         )  # fmt: skip
         if error is None or not any(sign in str(error) for sign in signs):
             return ""
