@@ -139,3 +139,10 @@ def test_channels_last_is_recognised_as_torch_does():
         for order in itertools.permutations(range(4)):
             x = torch.empty(shape).permute(order)[:, :2]
             assert is_channels_last(Layout.of(x).spec()) == (suggest_memory_format(x) == LAST)
+
+
+@pytest.mark.parametrize(("turned", "dims", "buffers"), [(0, [0], 1), (0, [0, 1], 2), (1, [0], 2)])
+def test_roll_takes_one_dimension_at_a_time(turned, dims, buffers, card):
+    x = cuda(1024, 1024).transpose(0, turned)
+    x.roll([1] * len(dims), dims)
+    assert [a.requested // MIB for a in card.ledger.allocations[1:]] == [4] * buffers
