@@ -114,9 +114,16 @@ def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
 
 def _cast_all(dtype: torch.dtype, op: Op, args: Any, kwargs: Any) -> Any:
     # GCC evaluates the casts from the last argument to the first, which decides their addresses.
-    cast = functools.partial(_cast, dtype)
-    kwargs = each(torch.Tensor, cast, kwargs)
-    return op(*each(torch.Tensor, cast, args[::-1])[::-1], **kwargs)
+    if kwargs:
+        kwargs = each(torch.Tensor, functools.partial(_cast, dtype), kwargs)
+    cast = list(args)
+    for position in range(len(cast) - 1, -1, -1):
+        value = cast[position]
+        if type(value) in (list, tuple):
+            cast[position] = each(torch.Tensor, functools.partial(_cast, dtype), value)
+        elif value is not None and isinstance(value, torch.Tensor):
+            cast[position] = _cast(dtype, value)
+    return op(*cast, **kwargs)
 
 
 def _lower(op: Op, args: Any, kwargs: Any) -> Any:

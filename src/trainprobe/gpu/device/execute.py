@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from trainprobe.gpu.device import host, native, plans, values, workspace
-from trainprobe.gpu.device.backend import Op
+from trainprobe.gpu.device import host, native, plans, recipes, values, workspace
+from trainprobe.gpu.device.backend import Op, on_cpu_kernel
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.ledger import Held
 from trainprobe.gpu.device.plans import CallPlan, Given, New, Operation
@@ -21,20 +21,25 @@ from trainprobe.gpu.device.tensors import (
 from trainprobe.gpu.nested import each
 from trainprobe.gpu.operators.scratch import Scratch
 
+_NUMBERS = frozenset((bool, int, float, complex))
 _VALUE_TAGS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
 def execute(op: Op, *args: Any, **kwargs: Any) -> Any:
+    if op.is_view:
+        return on_cpu_kernel(op, *args, **kwargs)
     if native.imported:
         native.check_callers()
     known = plans.operation(op)
     for position in known.numbers:
-        if position < len(args) and isinstance(args[position], int | float | complex):
+        if position < len(args) and type(args[position]) in _NUMBERS:
             number = torch.tensor(args[position], device="cpu")
             args = (*args[:position], number, *args[position + 1 :])
     tensors: list[torch.Tensor] = []
-    call = (args, torch.get_default_dtype(), *kwargs.items())
-    key = plans.signature(call, tensors, known.rules.floats_shape)
+    floats = known.rules.floats_shape
+    key: Any = plans.signature(args, tensors, floats), torch.get_default_dtype()
+    if kwargs:
+        key = key, tuple(kwargs), plans.signature(kwargs.values(), tensors, floats)
     plan = known.plans.get(key)
     if plan is None:
         named = known.named(args, kwargs)
@@ -49,7 +54,7 @@ def execute(op: Op, *args: Any, **kwargs: Any) -> Any:
             return _execute_on_values(known, args, kwargs, tensors)
         plan = known.plans[key] = plans.make_plan(known, named, tensors, given, result)
     outputs = _allocate(plan, tensors)
-    values.record(plan, args, kwargs, tensors, outputs)
+    recipes.record(plan, args, kwargs, tensors, outputs)
     return _assemble(plan, tensors, outputs)
 
 
@@ -77,7 +82,7 @@ def _allocate(plan: CallPlan, tensors: list[torch.Tensor]) -> list[torch.Tensor]
     for position, layout in plan.resized:
         resize(tensors[position], layout)
     if plan.scratch is None:
-        return [new_tensor(layout) for layout in plan.outputs]
+        return list(map(new_tensor, plan.outputs))
     return _allocate_with_scratch(plan, plan.scratch)
 
 
@@ -103,10 +108,16 @@ def _allocate_with_scratch(plan: CallPlan, scratch: Scratch) -> list[torch.Tenso
 
 
 def _assemble(plan: CallPlan, tensors: list[torch.Tensor], outputs: list[torch.Tensor]) -> Any:
+    result = plan.result
+    if type(result) is New:
+        return outputs[0]
+    if type(result) is Given:
+        return tensors[result.position]
+
     def fill(place: New | Given) -> torch.Tensor:
         return (outputs if isinstance(place, New) else tensors)[place.position]
 
-    return each((New, Given), fill, plan.result)
+    return each((New, Given), fill, result)
 
 
 def _needs_values(known: Operation, error: Exception) -> bool:

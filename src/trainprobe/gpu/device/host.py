@@ -3,8 +3,6 @@
 import mmap
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,18 +20,27 @@ _MAP_NORESERVE = 0x4000
 _INCLUDED = torch._C._dispatch_tls_local_include_set()
 _EXCLUDED = torch._C._dispatch_tls_local_exclude_set()
 _empty = torch.empty
+_CPU = torch.device("cpu")
 
 
-@contextmanager
-def plain_torch() -> Iterator[None]:
-    """Set aside the modes that the program's call is running under."""
-    with (
-        torch._C._InferenceMode(False),
-        torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED),
-        torch._C.DisableTorchFunction(),
-        torch.no_grad(),
-    ):
-        yield
+class plain_torch:
+    """Sets aside the modes that the program's call is running under."""
+
+    def __enter__(self) -> None:
+        self._grad = torch.is_grad_enabled()
+        self._guards: tuple[Any, ...] = (
+            torch._C._InferenceMode(False),
+            torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED),
+            torch._C.DisableTorchFunction(),
+        )
+        for guard in self._guards:
+            guard.__enter__()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+        torch._C._set_grad_enabled(self._grad)
 
 
 def raise_if_ours(error: Exception, operator: str) -> None:
@@ -47,8 +54,10 @@ def raise_if_ours(error: Exception, operator: str) -> None:
 
 
 def view(storage: Any, dtype: torch.dtype, shape: Any, stride: Any, offset: int) -> torch.Tensor:
+    if not torch.is_inference_mode_enabled():
+        return point(_empty(0, dtype=dtype, device=_CPU), storage, offset, shape, stride)
     with torch._C._InferenceMode(False):
-        return point(_empty(0, dtype=dtype, device="cpu"), storage, offset, shape, stride)
+        return view(storage, dtype, shape, stride, offset)
 
 
 def zeros(nbytes: int) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from trainprobe.gpu.device import backend, transfers, values
-from trainprobe.gpu.device.backend import KEY, Op, implement, on_cpu_kernel
+from trainprobe.gpu.device.backend import KEY, implement, on_cpu_kernel
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.execute import execute, resize
 from trainprobe.gpu.device.tensors import (
@@ -30,7 +30,7 @@ _MASKS = (torch.bool, torch.uint8)
 
 
 def install() -> None:
-    backend.library("_").fallback(_fallback, KEY)
+    backend.library("_").fallback(execute, KEY)
     special = _special_kernels()
     for name in _fused_operators() - special.keys():
         implement(name, _deferred(name), KEY)
@@ -63,13 +63,7 @@ def _fused_operators() -> set[str]:
 def _deferred(name: str) -> Callable[..., Any]:
     """Looking up a thousand operators would slow the start, so each waits for its first call."""
     find = functools.cache(lambda: backend.find(name))
-    return lambda *args, **kwargs: _fallback(find(), *args, **kwargs)
-
-
-def _fallback(op: Op, *args: Any, **kwargs: Any) -> Any:
-    if op.is_view:
-        return on_cpu_kernel(op, *args, **kwargs)
-    return execute(op, *args, **kwargs)
+    return lambda *args, **kwargs: execute(find(), *args, **kwargs)
 
 
 def _special_kernels() -> dict[str, Callable[..., Any]]:

@@ -16,6 +16,7 @@ from trainprobe.gpu.operators.scratch import Scratch
 from trainprobe.records.activity import Operator
 
 _Tensor = torch.Tensor
+_Generator = torch._C.Generator
 _MAY_BE_ON_CPU = {"indices", "scalars", "input_lengths", "target_lengths", "batch_sizes"}
 _AFFORDABLE_ELEMENTS = 1 << 18  # in all the tensors of a heavy call
 _DEVICE_MISMATCH = (
@@ -50,6 +51,11 @@ class CallPlan:
     opaque: bool  # too costly to compute for the sake of a value
     rules: Rules
     random: bool
+    # What every call would otherwise work out again:
+    scalar: bool  # it returns a float with no dimensions
+    needs_exact: bool  # it is not worth computing from guesses
+    blends: bool  # it mixes floats in place, so that guesses give just another guess
+    tensors_lead: bool  # its tensors are its first arguments, and none is in a list
 
 
 @dataclass
@@ -93,15 +99,15 @@ def signature(values: Iterable[Any], tensors: list[torch.Tensor], floats: bool) 
         kind = type(value)
         if kind is int or value is None:
             key.append(value)
-        elif isinstance(value, _Tensor):
-            tensors.append(value)
-            key.append((value.shape, value.stride(), value.dtype, value.is_cpu))
-        elif kind is list or kind is tuple:
-            key.append(signature(value, tensors, floats))
         elif kind is float:
             key.append((float, value if floats else value == 0))
+        elif kind is list or kind is tuple:
+            key.append(signature(value, tensors, floats))
+        elif kind is _Tensor or isinstance(value, _Tensor):
+            tensors.append(value)
+            key.append((value.shape, value.stride(), value.dtype, value.is_cpu))
         else:
-            key.append(kind if isinstance(value, torch._C.Generator) else (kind, value))
+            key.append(kind if _Generator in kind.__mro__ else (kind, value))
     return tuple(key)
 
 
@@ -164,6 +170,8 @@ def make_plan(
     rules = operation.rules
     scratch = rules.scratch(description) if rules.scratch else None
     large = rules.heavy and sum(sizes) > _AFFORDABLE_ELEMENTS
+    scalar = bool(outputs) and not outputs[0].shape and outputs[0].dtype.is_floating_point
+    positional = [named[a.name] for a in operation.op._schema.arguments if not a.kwarg_only]
     return CallPlan(
         operation.op,
         operation.name,
@@ -177,6 +185,10 @@ def make_plan(
         rules.opaque(description) if rules.opaque and outputs else large,
         rules,
         torch.Tag.nondeterministic_seeded in operation.op.tags,
+        scalar,
+        rules.heavy or (rules.loss and scalar),
+        rules.blends and all(tensor.is_floating_point() for tensor in tensors),
+        sum(isinstance(value, _Tensor) for value in positional[: len(tensors)]) == len(tensors),
     )
 
 

@@ -7,6 +7,7 @@ import torch
 
 _BLOCK = 1_000_003  # a prime, so that rows of any width differ
 _made = 0
+_full = torch.full  # before the disguise wraps it
 
 
 def storage(nbytes: int, dtype: torch.dtype, scale: float = 1.0) -> Any:
@@ -24,7 +25,7 @@ def storage(nbytes: int, dtype: torch.dtype, scale: float = 1.0) -> Any:
 
 
 def _filled(count: int, value: float, dtype: torch.dtype) -> Any:
-    return torch.full((count,), value, dtype=dtype, device="cpu").untyped_storage()
+    return _full((count,), value, dtype=dtype, device="cpu").untyped_storage()
 
 
 @functools.cache

@@ -4,19 +4,23 @@ They are plain tensors whose data pointer is the simulated address. Like a CUDA 
 never read on the host; any values are found through the storage's `Buffer`.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from trainprobe.gpu.device.backend import DEVICE, on_cpu_kernel
+from trainprobe.gpu.device.backend import DEVICE
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.ledger import Held
 from trainprobe.records.activity import TensorSpec
 
 BLANK = object()  # the contents of memory that nothing has written
 
-_SET = torch.ops.aten.set_.source_Storage_storage_offset
+_set = functools.partial(  # on_cpu_kernel, less a call in Python for every tensor
+    torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed,
+    torch._C.DispatchKeySet(torch._C.DispatchKey.CPU),
+)
 _create = torch._C._acc.create_empty_tensor
 _wrap_pointer = torch._C._construct_storage_from_data_pointer
 storage_of: Any = torch._C.TensorBase.untyped_storage
@@ -87,7 +91,7 @@ def point(
     tensor: torch.Tensor, storage: Any, offset: int, shape: Sequence[int], stride: Sequence[int]
 ) -> torch.Tensor:
     """Make `tensor` a view of `storage`, unseen by autograd."""
-    on_cpu_kernel(_SET, tensor, storage, offset, shape, stride)
+    _set(tensor, storage, offset, shape, stride)
     return tensor
 
 
@@ -95,7 +99,9 @@ def new_tensor(layout: Layout) -> torch.Tensor:
     shape, stride, dtype, nbytes = layout
     if dtype is torch.float64 and card.kind == "mps":
         raise TypeError("MPS has no float64. Convert the tensor to float32 before moving it there.")
-    return point(_create((0,), dtype), new_storage(nbytes), 0, shape, stride)
+    tensor = _create((0,), dtype)
+    _set(tensor, new_storage(nbytes), 0, shape, stride)
+    return tensor
 
 
 def as_bytes(storage: Any) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Copies between the host and the virtual GPU, and reads of single values."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,9 +8,10 @@ import torch
 from trainprobe.gpu.device import hollow, host, plausible, values
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.execute import execute
-from trainprobe.gpu.device.tensors import Layout, buffer_of, new_tensor
+from trainprobe.gpu.device.tensors import Layout, buffer_of, new_tensor, storage_of
 
 aten = torch.ops.aten
+_clone = torch._C.TensorBase.clone
 
 _KEPT_DATA = 1 << 20  # more floats than this are images or features, whose values decide nothing
 
@@ -36,18 +38,13 @@ def to_copy(
     non_blocking: bool = False,
     memory_format: torch.memory_format | None = None,
 ) -> torch.Tensor:
-    options: dict[str, Any] = {
-        "dtype": dtype or source.dtype,
-        "memory_format": memory_format or torch.preserve_format,
-    }
-    if not source.is_cpu and (device is None or device.type not in ("cpu", "meta")):
-        return execute(aten._to_copy.default, source, **options)
-    with host.plain_torch():
-        form = torch.empty_strided(source.shape, source.stride(), device="meta")
-        form = torch.empty_like(form, **options)
-    if device is not None and device.type == "meta":
-        return form
-    new = Layout.of(form)
+    dtype, memory_format = dtype or source.dtype, memory_format or torch.preserve_format
+    kind = device and device.type
+    if not source.is_cpu and kind not in ("cpu", "meta"):
+        return execute(aten._to_copy.default, source, dtype=dtype, memory_format=memory_format)
+    new = _layout_of_copy(source.shape, source.stride(), dtype, memory_format)
+    if kind == "meta":
+        return torch.empty_strided(new.shape, new.stride, dtype=dtype, device="meta")
     if source.is_cpu:
         return copy(new_tensor(new), source, non_blocking)
     if source.numel() > values.CHEAP and _is_unknown(source):  # weights being saved, most likely
@@ -55,6 +52,13 @@ def to_copy(
         return host.view(host.hollow(new.nbytes), new.dtype, new.shape, new.stride, 0)
     target = torch.empty_strided(new.shape, new.stride, dtype=new.dtype, device="cpu")
     return copy(target, source, non_blocking)
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout_of_copy(shape: Any, stride: Any, dtype: torch.dtype, memory_format: Any) -> Layout:
+    with host.plain_torch():
+        form = torch.empty_strided(shape, stride, device="meta")
+        return Layout.of(torch.empty_like(form, dtype=dtype, memory_format=memory_format))
 
 
 def item(tensor: torch.Tensor) -> Any:
@@ -74,12 +78,27 @@ def _upload(target: torch.Tensor, source: torch.Tensor) -> None:
     if not card.real and source.numel() > limit:
         torch.broadcast_shapes(target.shape, source.shape)
         values.forget(target)
+    elif _is_twin(target, source):
+        buffer = buffer_of(target)
+        buffer.node, buffer.index = values.known(storage_of(_clone(source))), 0
     elif Layout.of(target).nbytes == buffer_of(target).nbytes == target.nbytes:
         with host.plain_torch():
             kept = torch.empty_strided(target.shape, target.stride(), dtype=target.dtype)
             values.assign(target, kept.copy_(source), exact=True)
     else:
         execute(aten.copy_.default, target, source)
+
+
+def _is_twin(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Whether a clone of the source has just the bytes that the target's storage should."""
+    return (
+        type(source) is torch.Tensor
+        and source.dtype is target.dtype
+        and source.shape == target.shape
+        and source.is_contiguous()
+        and target.is_contiguous()
+        and buffer_of(target).nbytes == target.nbytes
+    )
 
 
 def _is_unknown(tensor: torch.Tensor) -> bool:

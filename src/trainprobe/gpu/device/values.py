@@ -25,7 +25,9 @@ CHEAP = 1 << 20  # and for the sake of a number that is probably just printed
 class Node:
     """The contents of the storages that one call produced or changed."""
 
-    __slots__ = ("call", "exact", "inputs", "plan", "seed", "storages", "widest")
+    __slots__ = (
+        "call", "depth", "exact", "inputs", "is_loss", "plan", "seed", "storages", "widest",
+    )  # fmt: skip
 
     def __init__(self, plan: CallPlan | None, exact: bool) -> None:
         self.plan = plan
@@ -35,6 +37,11 @@ class Node:
         self.storages: dict[int, Any] = {}  # on the CPU, once they exist
         self.seed = 0
         self.widest = 0  # elements in the largest tensor that computing it would touch
+        self.depth = 0  # calls in the longest chain of recipes that ends here
+        self.is_loss = False  # a total of guesses, with a gradient
+
+    def drop_recipe(self, exact: bool) -> None:
+        self.call, self.inputs, self.exact, self.widest, self.depth = None, [], exact, 0, 0
 
 
 class Ref(NamedTuple):
@@ -66,10 +73,9 @@ def freeze(tensor: torch.Tensor) -> Ref:
         node, slot, nbytes = buffer.node, buffer.index, buffer.nbytes
     dtype = tensor.dtype
     conjugate = dtype.is_complex and tensor.is_conj()
-    return Ref(
-        node, slot, nbytes, tensor.shape, tensor.stride(), int(tensor.storage_offset()), dtype,
-        conjugate,
-    )  # fmt: skip
+    offset = int(tensor.storage_offset())
+    fields = node, slot, nbytes, tensor.shape, tensor.stride(), offset, dtype, conjugate
+    return tuple.__new__(Ref, fields)  # skips a call in Python, for every argument of every call
 
 
 def known(storage: Any, exact: bool = True) -> Node:
@@ -95,49 +101,13 @@ def is_exact(tensor: torch.Tensor) -> bool:
     return node is BLANK or (node is not None and node.exact)
 
 
-def record(
-    plan: CallPlan, args: Any, kwargs: Any, tensors: list[torch.Tensor], outputs: list[torch.Tensor]
-) -> None:
-    """Note where the values of a call's outputs, and of the arguments it writes, come from."""
-    node = Node(plan, exact=False)
-    if card.real or not (plan.opaque or (plan.rules.heavy and not all(map(is_exact, tensors)))):
-        _keep_recipe(node, plan, args, kwargs, outputs)
-    if card.real:
-        _compute(node)
-    for slot, tensor in enumerate(outputs):
-        buffer = buffer_of(tensor)
-        buffer.node, buffer.index = node, slot
-    for slot, position in enumerate(plan.written, len(outputs)):
-        buffer = buffer_of(tensors[position])
-        buffer.node, buffer.index = node, slot
-
-
-def _keep_recipe(node: Node, plan: CallPlan, args: Any, kwargs: Any, outputs: list[Any]) -> None:
-    inputs: list[Ref] = []
-
-    def note(tensor: torch.Tensor) -> Ref:
-        inputs.append(freeze(tensor))
-        return inputs[-1]
-
-    call = each(torch.Tensor, note, (args, kwargs))
-    exact, widest = True, plan.elements
-    for ref in inputs:
-        exact = exact and ref.node.exact
-        if ref.slot not in ref.node.storages:
-            widest = max(widest, ref.node.widest, ref.nbytes // ref.dtype.itemsize)
-    is_loss = outputs and outputs[0].dim() == 0 and outputs[0].is_floating_point()
-    if is_loss and not exact and widest > CHEAP:
-        return  # a long way to a number that means nothing
-    node.call, node.inputs, node.exact, node.widest = call, inputs, exact, widest
-    if plan.random and not card.real:
-        node.seed = host.draw_seed(kwargs.get("generator") or card.generator)
-
-
 def read(tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
     """The tensor's values on the CPU, not to be changed, and whether they are exact."""
     if card.on_read is not None:
         card.on_read(tensor)
     ref = freeze(tensor)
+    if ref.slot in ref.node.storages:
+        return ref.over(ref.node.storages[ref.slot]), ref.node.exact
     with host.plain_torch():
         _settle(ref)
         return ref.over(_storage(ref)), ref.node.exact
@@ -145,14 +115,38 @@ def read(tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
 
 def is_cheap(tensor: torch.Tensor) -> bool:
     """Whether reading it would take next to no time."""
-    ref = freeze(tensor)
-    work = max(ref.node.widest, ref.nbytes // ref.dtype.itemsize)
-    return ref.slot in ref.node.storages or work <= CHEAP
+    buffer = buffer_of(tensor)
+    node, size = buffer.node, buffer.nbytes // tensor.dtype.itemsize
+    if node is None or node is BLANK:
+        return size <= CHEAP
+    return buffer.index in node.storages or max(node.widest, size) <= CHEAP
 
 
 def _settle(ref: Ref) -> None:
-    """Compute what `ref` depends on, then itself. Graphs are too deep for recursion."""
-    pending = [ref.node]
+    _guess_losses(ref.node)
+    settle(ref.node)
+
+
+def _guess_losses(last: Node) -> None:
+    """Noise would stop a program early, so a loss on its way to a single number is made up.
+
+    A total that goes back into a larger tensor, as when probabilities are normalised, is not.
+    """
+    pending, seen = [last], set()
+    while pending:
+        node = pending.pop()
+        if node.call is None or node in seen:
+            continue
+        seen.add(node)
+        if node.is_loss:
+            node.drop_recipe(exact=False)
+        elif node.plan is not None and node.plan.elements <= 1:
+            pending.extend(ref.node for ref in node.inputs)
+
+
+def settle(last: Node) -> None:
+    """Compute what a node depends on, then itself. Graphs are too deep for recursion."""
+    pending = [last]
     while pending:
         node = pending[-1]
         if node.call is None:
@@ -163,7 +157,7 @@ def _settle(ref: Ref) -> None:
             pending.extend(waiting)
         else:
             try:
-                _compute(node)
+                compute(node)
             except Exception as error:  # guessed indices out of range, or no kernel for the CPU
                 host.raise_if_ours(error, node.plan.name if node.plan else "")
                 _give_up(node)
@@ -182,7 +176,7 @@ def _give_up(node: Node) -> None:
     if len(outputs) == 1 and outputs[0].dtype == torch.bool:
         truth = bool(_typical(node, torch.bool, depth=8))
         node.storages[0] = torch.full((outputs[0].nbytes,), truth, device="cpu").untyped_storage()
-    node.call, node.inputs, node.exact, node.widest = None, [], False, 0
+    node.drop_recipe(exact=False)
 
 
 def _typical(node: Node, dtype: torch.dtype, depth: int) -> torch.Tensor:
@@ -218,7 +212,7 @@ def _storage(ref: Ref) -> Any:
     return node.storages[ref.slot]
 
 
-def _compute(node: Node) -> None:
+def compute(node: Node) -> None:
     plan = node.plan
     assert plan is not None
     storages = [_storage(ref) for ref in node.inputs]
@@ -235,7 +229,7 @@ def _compute(node: Node) -> None:
             results = [r.masked_fill(r != r, 1) if r.is_floating_point() else r for r in results]
         products = [host.stored(r, layout) for r, layout in zip(results, plan.outputs, strict=True)]
     node.storages = dict(enumerate(products + [storages[i] for i in plan.written]))
-    node.call, node.inputs, node.widest = None, [], 0
+    node.drop_recipe(node.exact)
 
 
 @contextmanager

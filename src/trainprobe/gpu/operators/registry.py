@@ -20,6 +20,9 @@ class Rules(NamedTuple):
     time: Callable[[Operator, Setting], list[Kernel]] | None = None
     heavy: bool = False  # a layer or an optimizer's update, rather than glue between them
     opaque: Callable[[Operator], bool] | None = None  # too costly to compute, even if exact
+    loss: bool = False  # as a single number from guesses, it is made up rather than computed
+    totals: bool = False  # it adds elements up, so with a gradient its single number is a loss
+    blends: bool = False  # in place and linear, so that from guesses alone it leaves a guess
     writes: tuple[str, ...] = ()  # arguments that it changes, though its schema does not say so
     waits: bool = False  # its result's shape depends on values, which the host waits for
     takes_cpu: bool = False  # any of its tensors may be on the CPU
