@@ -161,12 +161,6 @@ def test_a_guess_is_the_same_each_time_it_is_read():
     assert mask.nonzero().shape[0] == mask.sum().item() == len(mask.float()[mask])
 
 
-def test_a_huge_mask_gives_the_upper_bound(card):
-    x = torch.randn(1 << 13, 1 << 13, device="cuda")
-    assert x[x > 0].shape == (1 << 26,)
-    assert card.guesses
-
-
 def test_guessed_values_look_healthy():
     logits = nn.Linear(512, 50_000).cuda()(torch.randn(4096, 512, device="cuda"))
     loss = F.cross_entropy(logits, torch.zeros(4096, dtype=torch.long, device="cuda"))

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.gpu.device import host, native, plans, recipes, values, workspace
+from trainprobe.gpu.device import ends, host, native, plans, recipes, values, workspace
 from trainprobe.gpu.device.backend import Op, on_cpu_kernel
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.ledger import Held
@@ -141,9 +141,13 @@ def _execute_on_values(known: Operation, args: Any, kwargs: Any, tensors: list[A
     host_args, host_kwargs = each(torch.Tensor, lambda tensor: next(supply), (args, kwargs))
     if "device" in host_kwargs:
         host_kwargs["device"] = torch.device("cpu")
+    extreme = known.rules.extreme if ends.moves(tensors) and not known.written else None
     try:
         with host.plain_torch():
-            result = known.op(*host_args, **host_kwargs)
+            if extreme:
+                result = extreme(known.op, host_args, host_kwargs, ends.selected)
+            else:
+                result = known.op(*host_args, **host_kwargs)
     except NotImplementedError:
         raise card.refuse(f"{known.name} has neither a fake kernel nor a CPU kernel") from None
     if not exact:
@@ -155,6 +159,8 @@ def _execute_on_values(known: Operation, args: Any, kwargs: Any, tensors: list[A
     host.collect(plan.result, result, found)
     for output, computed in zip(outputs, found, strict=True):
         values.assign(output, computed.clone(), exact)
+        if known.rules.extreme and not exact:
+            buffer_of(output).node.origin = ends.Origin.PLACED
     for position in plan.written:
         execute(torch.ops.aten.copy_.default, tensors[position], given[position])
     return _assemble(plan, tensors, outputs)

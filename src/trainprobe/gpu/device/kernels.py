@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.gpu.device import backend, transfers, values
+from trainprobe.gpu.device import backend, ends, selection, transfers, values
 from trainprobe.gpu.device.backend import KEY, implement, on_cpu_kernel
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.execute import execute, resize
@@ -26,10 +26,10 @@ _empty = torch.empty
 _WHOLE = (
     "convolution", "convolution_backward", "_fused_rms_norm", "_grouped_mm", "native_group_norm",
 )  # fmt: skip
-_MASKS = (torch.bool, torch.uint8)
 
 
 def install() -> None:
+    ends.install()
     backend.library("_").fallback(execute, KEY)
     special = _special_kernels()
     for name in _fused_operators() - special.keys():
@@ -83,9 +83,11 @@ def _special_kernels() -> dict[str, Callable[..., Any]]:
         "_to_copy": transfers.to_copy,
         "_local_scalar_dense": transfers.item,
         "equal": lambda a, b: a.shape == b.shape and bool((a == b).all()),
-        "nonzero": _nonzero,
-        "index.Tensor": _index,
-        "masked_select": lambda tensor, mask: _select(*torch.broadcast_tensors(tensor, mask)),
+        "nonzero": selection.nonzero,
+        "index.Tensor": selection.index,
+        "masked_select": selection.masked_select,
+        "_is_all_true": _validate,
+        "_linalg_check_errors": _check_factorisation,
         "_amp_foreach_non_finite_check_and_unscale_": _unscale,
         "_foreach_copy_": _copy_each,
     }
@@ -122,34 +124,20 @@ def _set_whole(tensor: torch.Tensor, storage: Any) -> torch.Tensor:
     return _set(tensor, storage, 0, (storage.nbytes() // tensor.element_size(),))
 
 
-def _nonzero(tensor: torch.Tensor) -> torch.Tensor:
-    if card.real or tensor.numel() <= values.LIMIT:
-        return execute(aten.nonzero.default, tensor)
-    card.guessed("shape", "aten::nonzero")  # too many to look at, so take the upper bound
-    found = new_tensor(_dense((tensor.numel(), tensor.dim()), torch.int64, None))
-    values.forget(found)
-    return found
+def _validate(valid: torch.Tensor) -> torch.Tensor:
+    """How torch.distributions checks its arguments. Made-up numbers must not fail the check."""
+    result = valid.all()
+    if not (card.real or (values.is_exact(result) and values.is_cheap(result))):
+        values.assign(result, torch.ones((), dtype=result.dtype, device="cpu"), exact=True)
+    return result
 
 
-def _index(tensor: torch.Tensor, indices: list[Any]) -> torch.Tensor:
-    """As on CUDA, masks become indices first. Only they are needed to know the shape."""
-    expanded: list[Any] = []
-    for index in indices:
-        if index is None or index.dtype not in _MASKS or index.dim() == 0:
-            expanded.append(index)
-            continue
-        covered = tensor.shape[len(expanded) : len(expanded) + index.dim()]
-        if index.shape != covered:
-            raise IndexError(
-                f"The shape of the mask {list(index.shape)} does not match the shape of the "
-                f"indexed tensor {list(tensor.shape)}"
-            )
-        expanded.extend(index.nonzero().unbind(1))
-    return execute(aten.index.Tensor, tensor, expanded)
-
-
-def _select(tensor: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    return _index(torch.atleast_1d(tensor), [torch.atleast_1d(mask)])
+def _check_factorisation(info: torch.Tensor, name: str, *, is_matrix: bool) -> None:
+    """A made-up matrix is rarely positive definite, which says nothing of the real one."""
+    if values.is_exact(info):
+        found, exact = values.read(info)
+        if exact:
+            aten._linalg_check_errors(found, name, is_matrix=is_matrix)
 
 
 def _unscale(gradients: list[torch.Tensor], found_inf: torch.Tensor, scale: torch.Tensor) -> None:

@@ -53,6 +53,7 @@ class CallPlan:
     random: bool
     # What every call would otherwise work out again:
     scalar: bool  # it returns a float with no dimensions
+    integral: bool  # it gives integers or truth values, and no floats
     needs_exact: bool  # it is not worth computing from guesses
     blends: bool  # it mixes floats in place, so that guesses give just another guess
     tensors_lead: bool  # its tensors are its first arguments, and none is in a list
@@ -186,6 +187,7 @@ def make_plan(
         rules,
         torch.Tag.nondeterministic_seeded in operation.op.tags,
         scalar,
+        not any(layout.dtype.is_floating_point for layout in (*outputs, *layouts.values())),
         rules.heavy or (rules.loss and scalar),
         rules.blends and all(tensor.is_floating_point() for tensor in tensors),
         sum(isinstance(value, _Tensor) for value in positional[: len(tensors)]) == len(tensors),

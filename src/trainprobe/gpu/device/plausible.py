@@ -24,6 +24,11 @@ def storage(nbytes: int, dtype: torch.dtype, scale: float = 1.0) -> Any:
     return block.repeat(-(-count // _BLOCK)).untyped_storage()
 
 
+def at(offsets: torch.Tensor, dtype: torch.dtype, scale: float) -> torch.Tensor:
+    """Some elements of a float storage that is too large to make."""
+    return (_normal()[offsets % _BLOCK] * scale).to(dtype)
+
+
 def _filled(count: int, value: float, dtype: torch.dtype) -> Any:
     return _full((count,), value, dtype=dtype, device="cpu").untyped_storage()
 

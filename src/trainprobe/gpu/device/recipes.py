@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.gpu.device import host, values
+from trainprobe.gpu.device import ends, host, values
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.plans import CallPlan
 from trainprobe.gpu.device.tensors import BLANK, buffer_of
@@ -53,6 +53,8 @@ def _are_untouched_guesses(tensors: list[torch.Tensor]) -> bool:
 
 def _keep(node: Node, plan: CallPlan, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> None:
     inputs = list(map(freeze, tensors))
+    if plan.integral and not card.real and not all(ref.node.exact for ref in inputs):
+        ends.trace(node, plan, inputs)
     exact, widest, depth = True, plan.elements, 0
     for ref in inputs:
         source = ref.node

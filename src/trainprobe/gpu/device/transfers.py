@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.gpu.device import hollow, host, plausible, values
+from trainprobe.gpu.device import ends, hollow, host, plausible, sampling, values
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.execute import execute
 from trainprobe.gpu.device.tensors import Layout, buffer_of, new_tensor, storage_of
@@ -24,6 +24,8 @@ def copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch
         _note("download", source, waits=not non_blocking)
         with host.plain_torch():
             target.detach().copy_(_download(source))
+        if ends.origin_of(source) is ends.Origin.COUNT:  # on the host it may become any size
+            card.guessed("shape", "Tensor.cpu")
     else:
         execute(aten.copy_.default, target, source)
     return target
@@ -63,10 +65,31 @@ def _layout_of_copy(shape: Any, stride: Any, dtype: torch.dtype, memory_format: 
 
 def item(tensor: torch.Tensor) -> Any:
     _note("download", tensor, waits=True)
+    if tensor.dtype is torch.int64 and not card.real:
+        _count_large_mask(tensor)
     found = _download(tensor)
     if not found.is_floating_point() and not values.is_exact(tensor):
-        card.guessed("branch", "Tensor.item")
+        is_count = ends.origin_of(tensor) is ends.Origin.COUNT
+        card.guessed("shape" if is_count else "branch", "Tensor.item")
     return found.item()
+
+
+def _count_large_mask(total: torch.Tensor) -> None:
+    """The sum of a mask that is too large to compute agrees with what the mask selects."""
+    node = values.freeze(total).node
+    if (
+        node.call
+        and node.plan
+        and node.plan.name == "aten::sum"
+        and total.nbytes == buffer_of(total).nbytes
+    ):
+        mask = node.inputs[0]
+        if mask.dtype is torch.bool and mask.shape.numel() > values.LIMIT:
+            if card.on_read is not None:
+                card.on_read(total)
+            count = torch.tensor([sampling.count(mask, "aten::sum")], device="cpu")
+            node.storages[0] = count.untyped_storage()
+            node.drop_recipe(exact=False)
 
 
 def _upload(target: torch.Tensor, source: torch.Tensor) -> None:

@@ -26,7 +26,8 @@ class Node:
     """The contents of the storages that one call produced or changed."""
 
     __slots__ = (
-        "call", "depth", "exact", "inputs", "is_loss", "plan", "seed", "storages", "widest",
+        "call", "depth", "exact", "inputs", "is_loss", "origin", "plan", "seed", "storages",
+        "widest",
     )  # fmt: skip
 
     def __init__(self, plan: CallPlan | None, exact: bool) -> None:
@@ -39,6 +40,7 @@ class Node:
         self.widest = 0  # elements in the largest tensor that computing it would touch
         self.depth = 0  # calls in the longest chain of recipes that ends here
         self.is_loss = False  # a total of guesses, with a gradient
+        self.origin: Any = None  # of guessed integers; see ends.Origin
 
     def drop_recipe(self, exact: bool) -> None:
         self.call, self.inputs, self.exact, self.widest, self.depth = None, [], exact, 0, 0
@@ -226,10 +228,15 @@ def compute(node: Node) -> None:
         results = host.call(plan, args, kwargs, views)
         node.exact = all(ref.node.exact for ref in node.inputs)
         if not node.exact:  # a guess must not look like a run that has diverged
-            results = [r.masked_fill(r != r, 1) if r.is_floating_point() else r for r in results]
+            results = [_healthy(r) if r.is_floating_point() else r for r in results]
         products = [host.stored(r, layout) for r, layout in zip(results, plan.outputs, strict=True)]
     node.storages = dict(enumerate(products + [storages[i] for i in plan.written]))
     node.drop_recipe(node.exact)
+
+
+def _healthy(result: torch.Tensor) -> torch.Tensor:
+    """Infinities mask scores, but a single one comes of dividing by a guessed count."""
+    return result.masked_fill(result != result if result.dim() else ~result.isfinite(), 1)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from trainprobe.errors import Bug
 from trainprobe.gpu.operators.scratch import ScratchRule
@@ -11,6 +11,7 @@ from trainprobe.gpu.timing.kernels import Kernel, Setting
 from trainprobe.records.activity import Operator
 
 Arguments = dict[str, Any]  # of one call, by their names in the schema
+Role = Literal["", "orders", "matches", "counts", "converts", "places", "fills"]
 
 
 class Rules(NamedTuple):
@@ -23,6 +24,8 @@ class Rules(NamedTuple):
     loss: bool = False  # as a single number from guesses, it is made up rather than computed
     totals: bool = False  # it adds elements up, so with a gradient its single number is a loss
     blends: bool = False  # in place and linear, so that from guesses alone it leaves a guess
+    role: Role = ""  # what it does to a mask, for following guesses into sizes
+    extreme: Callable[..., Any] | None = None  # its result at an end of its size; see sizes.py
     writes: tuple[str, ...] = ()  # arguments that it changes, though its schema does not say so
     waits: bool = False  # its result's shape depends on values, which the host waits for
     takes_cpu: bool = False  # any of its tensors may be on the CPU
