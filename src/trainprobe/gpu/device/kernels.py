@@ -86,6 +86,8 @@ def _special_kernels() -> dict[str, Callable[..., Any]]:
         "nonzero": selection.nonzero,
         "index.Tensor": selection.index,
         "masked_select": selection.masked_select,
+        "convolution": _convolve,
+        "_convolution": lambda *args: execute(aten.convolution.default, *args[:9]),
         "_is_all_true": _validate,
         "_linalg_check_errors": _check_factorisation,
         "_amp_foreach_non_finite_check_and_unscale_": _unscale,
@@ -122,6 +124,13 @@ def _set(tensor: torch.Tensor, storage: Any, offset: int, size: Any, stride: Any
 
 def _set_whole(tensor: torch.Tensor, storage: Any) -> torch.Tensor:
     return _set(tensor, storage, 0, (storage.nbytes() // tensor.element_size(),))
+
+
+def _convolve(*args: Any) -> torch.Tensor:
+    """TorchScript's tracer does not record this operator, but the one that it calls on CUDA."""
+    if torch._C._get_tracing_state():
+        return aten._convolution.default(*args, False, False, True, True)
+    return execute(aten.convolution.default, *args)
 
 
 def _validate(valid: torch.Tensor) -> torch.Tensor:

@@ -21,6 +21,7 @@ from trainprobe.when_imported import when_imported
 # Without a GPU these fall back on plain operators, whose memory is not that of the real run.
 _NEVER_SIMULATED = ("bitsandbytes", "deepspeed", "flash_attn")
 _FOREIGN_CALLS = {"ctypes", "c_void_p"}
+_COPIES_FIRST = "torch.export.pt2_archive._package"  # it only asks if a pointer is null
 _LINKS_TO_TORCH = (b"libc10", b"c10.dll")
 _HEADER_BYTES = 32 << 20
 
@@ -79,7 +80,8 @@ def _guard_pointers() -> None:
         caller = sys._getframe(1)
         if (imported or _FOREIGN_CALLS.intersection(caller.f_code.co_names)) and is_virtual(tensor):
             check_callers()
-            if _FOREIGN_CALLS.intersection(caller.f_code.co_names):
+            is_harmless = caller.f_globals.get("__name__") == _COPIES_FIRST
+            if _FOREIGN_CALLS.intersection(caller.f_code.co_names) and not is_harmless:
                 package = _package(caller)
                 raise card.refuse(reason("ctypes" if package == "__main__" else package))
         return data_ptr(tensor)

@@ -7,7 +7,6 @@ import torch
 
 from trainprobe.gpu.device import backend
 from trainprobe.gpu.device.card import card
-from trainprobe.gpu.device.disguise import translate
 from trainprobe.gpu.device.tensors import point, span
 from trainprobe.when_imported import when_imported
 
@@ -18,7 +17,6 @@ def install() -> None:
     _refuse_data_parallel()
     _notice_loads_onto_gpu_0()
     _serve_pinned_maps()
-    _place_wrapper_tensors()
     torch.nn.modules.batchnorm.sync_batch_norm = _SyncBatchNorm  # type: ignore[misc, assignment]
     when_imported("torch.distributed.fsdp._init_utils", _name_bare_indexes)
     when_imported("torch.distributed.fsdp.fully_sharded_data_parallel", _gather_state_alone)
@@ -80,18 +78,6 @@ def _serve_pinned_maps() -> None:
             serve()
 
     torch.nn.parallel.DistributedDataParallel.__init__ = build_and_serve  # type: ignore[method-assign, assignment]
-
-
-def _place_wrapper_tensors() -> None:
-    """Subclasses copy their device from the tensor that they wrap, which answers in disguise."""
-    make: Any = torch.Tensor._make_wrapper_subclass
-
-    def make_on_virtual(*args: Any, **kwargs: Any) -> torch.Tensor:
-        if "device" in kwargs:
-            kwargs["device"] = translate(kwargs["device"])
-        return make(*args, **kwargs)
-
-    torch.Tensor._make_wrapper_subclass = staticmethod(make_on_virtual)  # type: ignore[method-assign, assignment]
 
 
 class _SyncBatchNorm:

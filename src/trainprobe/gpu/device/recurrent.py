@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.gpu.device import backend
+from trainprobe.gpu.device import backend, plans
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.operators.recurrent import KEPT
 
@@ -21,6 +21,7 @@ def install() -> None:
         f"rnn({_COMMON}, bool keep) -> Tensor[]", tags=torch.Tag.nondeterministic_seeded
     )
     _library.define(f"rnn_backward({_COMMON}, Tensor seed, Tensor[] upstream) -> Tensor[]")
+    torch.library.register_fake("trainprobe::rnn", _fake, lib=_library)
     for mode in KEPT:
         backend.replace_composite(f"{mode}.input", functools.partial(_padded, mode))
         backend.replace_composite(f"{mode}.data", functools.partial(_packed, mode))
@@ -28,6 +29,13 @@ def install() -> None:
     backend.replace_composite("_thnn_fused_gru_cell", _gru_cell)
     # Flat or not, the weights take the same memory, and flattening would need cuDNN.
     torch.nn.RNNBase.flatten_parameters = lambda self: None  # type: ignore[method-assign]
+
+
+def _fake(*args: Any) -> Any:
+    """torch.export records the layer's own operator, but asks this one for the shapes."""
+    rnn = plans.operation(torch.ops.trainprobe.rnn.default)
+    assert rnn.rules.shape is not None
+    return rnn.rules.shape(rnn.named(args, {}))
 
 
 def _padded(mode: str, x: torch.Tensor, states: Any, weights: Any, *options: Any) -> Any:

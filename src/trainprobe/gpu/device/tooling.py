@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from trainprobe.gpu.device import subclasses
 from trainprobe.gpu.device.backend import DEVICE
 from trainprobe.gpu.device.disguise import translate
 
@@ -13,6 +14,7 @@ def install() -> None:
     _profile_the_host_only()
     _load_scripts_through_the_host()
     _let_lazy_parameters_move()
+    subclasses.install()
 
 
 def _profile_the_host_only() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainprobe.gpu.operators.layouts import inputs, is_dense_in, nbytes, size
 from trainprobe.gpu.operators.pointwise import unmodelled
-from trainprobe.gpu.operators.registry import Arguments, register
+from trainprobe.gpu.operators.registry import Arguments, aten, register
 from trainprobe.gpu.operators.scratch import Scratch, ScratchRule
 from trainprobe.gpu.operators.tensors import Tensor, gradients, new_seed, seeded, torch
 from trainprobe.gpu.timing.kernels import Kernel, Setting
@@ -37,6 +37,15 @@ def _backward_scratch(*contiguous: str) -> ScratchRule:
         return Scratch(copies, tuple(sizes))
 
     return rule
+
+
+def _packed_backward_scratch(call: Operator) -> Scratch:
+    """The same accumulators for sequences laid end to end, each padded to a whole tile."""
+    a = call.arguments
+    *leading, heads, width = a["query"].shape
+    offsets = a.get("cum_seq_q") or a.get("cu_seqlens_q")
+    rows = heads * (math.prod(leading) + 128 * (offsets.shape[0] - 1 if offsets else leading[0]))
+    return Scratch(workspaces=(4 * rows, 4 * rows * round_up(width, 32 if width <= 128 else 64)))
 
 
 def _attend(a: Arguments, seed: Tensor, *tensors: Any) -> tuple[Tensor]:
@@ -93,3 +102,7 @@ register(_EFFICIENT, scratch=_efficient_scratch, values=_values(2), time=_time)
 _backward(f"{_FLASH}_backward", scratch=_backward_scratch("grad_out", "out"))
 _backward(f"{_CUDNN}_backward", scratch=_backward_scratch())
 _backward(f"{_EFFICIENT}_backward", scratch=_backward_scratch("grad_out_"))
+register(
+    aten("_flash_attention_backward _efficient_attention_backward"),
+    scratch=_packed_backward_scratch,
+)
