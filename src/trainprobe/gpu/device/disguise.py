@@ -52,6 +52,12 @@ def install() -> None:
 
 def translate(device: Any) -> Any:
     """The virtual device for any spelling of the disguise; anything else, unchanged."""
+    if (
+        card.has_chosen
+        and type(device) in (str, torch.device)
+        and device in _own_names(card.device)
+    ):
+        return DEVICE
     if type(device) is int:
         device = torch.device(card.kind, device)
     elif isinstance(device, str) and device.startswith(card.kind):
@@ -62,6 +68,12 @@ def translate(device: Any) -> Any:
             card.strayed("torch.cuda.set_device has not been called before the tensor")
         return DEVICE
     return device
+
+
+@functools.cache
+def _own_names(device: torch.device) -> frozenset[Any]:
+    """The usual spellings of the simulated device, which need neither parsing nor checking."""
+    return frozenset((device.type, str(device), torch.device(device.type), device))
 
 
 def _device(tensor: torch.Tensor) -> torch.device:

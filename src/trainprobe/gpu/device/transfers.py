@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from trainprobe.gpu.device import ends, hollow, host, plausible, sampling, values
+from trainprobe.gpu.device.backend import DEVICE
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.execute import execute
 from trainprobe.gpu.device.tensors import Layout, buffer_of, new_tensor, storage_of
@@ -41,7 +42,7 @@ def to_copy(
     memory_format: torch.memory_format | None = None,
 ) -> torch.Tensor:
     dtype, memory_format = dtype or source.dtype, memory_format or torch.preserve_format
-    kind = device and device.type
+    kind = None if device is None or device == DEVICE else device.type
     if not source.is_cpu and kind not in ("cpu", "meta"):
         return execute(aten._to_copy.default, source, dtype=dtype, memory_format=memory_format)
     new = _layout_of_copy(source.shape, source.stride(), dtype, memory_format)

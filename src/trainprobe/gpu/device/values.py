@@ -108,8 +108,10 @@ def read(tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
     if card.on_read is not None:
         card.on_read(tensor)
     ref = freeze(tensor)
-    if ref.slot in ref.node.storages:
-        return ref.over(ref.node.storages[ref.slot]), ref.node.exact
+    if ref.slot in ref.node.storages or (
+        ref.node.call is None and ref.nbytes == ref.dtype.itemsize
+    ):
+        return ref.over(_storage(ref)), ref.node.exact  # no arithmetic, so modes do no harm
     with host.plain_torch():
         _settle(ref)
         return ref.over(_storage(ref)), ref.node.exact
