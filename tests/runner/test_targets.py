@@ -7,6 +7,8 @@ from trainprobe.errors import UsageError
 from trainprobe.records.trial import Target
 from trainprobe.runner.targets import command_line, parse_target
 
+VARIABLES = {"A": "1", "B": ""}
+
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
@@ -32,6 +34,10 @@ def project(tmp_path, monkeypatch):
         ("python3 -u train.py", Target("script", "train.py")),
         ("python -m pkg.train 1", Target("module", "pkg.train", ("1",))),
         ("-m json.tool", Target("module", "json.tool")),
+        ("python -W ignore -X dev -uB train.py", Target("script", "train.py")),
+        ("A=1 B= python train.py c=2", Target("script", "train.py", ("c=2",), {}, None, VARIABLES)),
+        ("PYTHONPATH=pkg -m train", Target("module", "train", variables={"PYTHONPATH": "pkg"})),
+        ("pytest -q", Target("command", "pytest", ("-q",))),
         ("ok.ipynb", Target("notebook", "ok.ipynb")),
         ("train.py:job", Target("job", "train.py:job")),
         ("hf:org/x --batch-size :batch:", Target("job", "hf:org/x", ("--batch-size", ":batch:"))),
@@ -56,7 +62,9 @@ def test_settings_and_quoting():
         ("trian.py", [], r"Did you mean train\.py"),
         ("pkg", [], "is a folder.*train.py"),
         ("run.sh", [], "shell script"),
-        ("torchrun train.py", [], "Leave out the torchrun launcher"),
+        ("srun python train.py", [], "Leave out srun"),
+        ("deepspeed --gpus 2 train.py", [], "deepspeed: unrecognized arguments: --gpus"),
+        ("pytest", ["A=1"], "no constants"),
         ("--gpus t4", [], "Unknown option"),
         ("-m", [], "needs the name"),
         ("-m pkg.nothing", [], "No module named"),

@@ -23,8 +23,8 @@ _SHOW_OUTPUT = switch("--show-output", "Show what the program prints.")
 _TARGET = typer.Argument(
     None,
     metavar="TARGET [ARGS]...",
-    help="train.py, -m package.train, train.ipynb, file.py:job, torchvision:NAME, timm:NAME "
-    "or hf:ID, with its own arguments.",
+    help="train.py, -m package.train, train.ipynb, file.py:job, torchvision:NAME, timm:NAME, "
+    "hf:ID, or a command such as torchrun, with its own arguments.",
     show_default=False,
 )
 

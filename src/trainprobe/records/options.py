@@ -68,6 +68,10 @@ class Options:
     verbose: Annotated[
         bool, switch("--verbose", "Log each trial, and keep trainprobe's frames in tracebacks.")
     ] = False
+    mount: Annotated[
+        Sequence[str],
+        Typed("PATH=FOLDER", "Show the program this folder at that path.", kind=list[str]),
+    ] = ()
 
     def __post_init__(self) -> None:
         if self.gpu is not None and self.device is not None:

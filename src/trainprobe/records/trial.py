@@ -14,14 +14,33 @@ from trainprobe.records.world import World
 
 
 @dataclass(frozen=True)
+class Launcher:
+    """torchrun or one of its kin, as it stood before the program."""
+
+    words: tuple[str, ...]
+    nproc: int | None = None  # None is one for each card
+    nodes: int = 1
+    ranked: bool = True  # False where a single process gets no rank
+    rank_flag: str = ""  # that it passes the local rank in
+    variables: Mapping[str, str] = field(default_factory=dict)  # that it sets
+
+
+@dataclass(frozen=True)
 class Target:
     """A program with arguments."""
 
-    kind: Literal["script", "module", "notebook", "job"]
+    kind: Literal["script", "module", "notebook", "job", "command"]
     name: str  # as the user typed it: "train.py", "pkg.train", "jobs.py:job", "timm:resnet50"
     args: tuple[str, ...] = ()
     settings: Mapping[str, str] = field(default_factory=dict)  # --set NAME=VALUE
     payload: bytes | None = None  # a live Job from the caller's process, by cloudpickle
+    variables: Mapping[str, str] = field(default_factory=dict)  # the leading NAME=value words
+    launcher: Launcher | None = None
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """What the command line adds to the environment."""
+        return {**self.variables, **(self.launcher.variables if self.launcher else {})}
 
     def has_flag(self, flag: str) -> bool:
         return any(word.partition("=")[0] == flag for word in self.args)

@@ -34,6 +34,24 @@ def worker_environment(device: str | None, inherited: Mapping[str, str]) -> dict
     return environment
 
 
+def with_typed(typed: Mapping[str, str]) -> dict[str, str]:
+    """This process's variables under the typed ones. A worker must still find our libraries."""
+    paths = os.pathsep.join(filter(None, (each.get("PYTHONPATH") for each in (typed, os.environ))))
+    return {**os.environ, **typed, **({"PYTHONPATH": paths} if paths else {})}
+
+
+def passed_on(typed: Mapping[str, str]) -> dict[str, str]:
+    """The typed variables that reach the program as they are."""
+    ours = (_CUDA, _HIP, _XPU, "PYTHONPATH")
+    return {name: value for name, value in typed.items() if name not in ours}
+
+
+def listed_cards(typed: Mapping[str, str]) -> int | None:
+    """How many cards the typed variables show, if they say."""
+    listed = typed.get(_HIP, typed.get(_CUDA))
+    return None if listed is None else sum(e.strip() not in ("", "-1") for e in listed.split(","))
+
+
 def visible_gpus(device: str, count: int, inherited: Mapping[str, str]) -> dict[str, str]:
     """The variables that show `count` GPUs, from `device` on, to that many ranks."""
     kind, _, index = device.partition(":")

@@ -16,7 +16,7 @@ from trainprobe.errors import UsageError
 from trainprobe.records.record import Findings, Record
 from trainprobe.records.trial import Task, Trial
 from trainprobe.runner.connection import Connection
-from trainprobe.runner.environment import worker_environment
+from trainprobe.runner.environment import with_typed, worker_environment
 from trainprobe.runner.follow import Listener, Watch
 from trainprobe.runner.targets import command_line
 from trainprobe.units import format_duration
@@ -45,6 +45,7 @@ class Runner:
         self._echo = echo
         self._root: Path | None = None
         self._servers: dict[str | None, Connection] = {}
+        self._typed: dict[str, dict[str, str]] = {}
         self._lock = threading.Lock()
         self._pid = os.getpid()
         self._count = 0
@@ -99,7 +100,7 @@ class Runner:
         return record
 
     def _run(self, trial: Trial[Any], scratch: Path, mailbox: Path) -> Record[Any]:
-        environment = worker_environment(trial.device, os.environ)
+        environment = worker_environment(trial.device, with_typed(trial.target.environment))
         plan = plan_imports(trial.target) if can_fork(trial.device) else Preloads()
         server = self._server(trial, environment, plan)
         changes = {
@@ -124,9 +125,12 @@ class Runner:
     def _server(self, trial: Trial[Any], environment: dict[str, str], plan: Preloads) -> Connection:
         key = trial.device or f"virtual {trial.disguise}"
         server = self._servers.get(key)
+        # Python and the libraries read some variables once, so a typed one needs a new server.
+        is_same = self._typed.get(key) == trial.target.environment
+        self._typed[key] = trial.target.environment
         if server is not None:
             imported_too_much = plan.exact and not server.preloaded <= set(plan.statements)
-            if server.status() is None and not imported_too_much:
+            if server.status() is None and is_same and not imported_too_much:
                 return server
             server.close()
         self._servers[key] = Connection(self._folder(), environment, can_fork(trial.device))

@@ -2,35 +2,48 @@
 
 import dataclasses
 import difflib
+import json
 import os
 import re
 import shlex
+import subprocess
 from collections.abc import Mapping, Sequence
 
 from trainprobe.errors import UsageError
 from trainprobe.records.changes import MARKS
-from trainprobe.records.trial import Target
+from trainprobe.records.trial import Launcher, Target
+from trainprobe.records.world import World
+from trainprobe.runner.environment import with_typed, worker_environment
 from trainprobe.worker.jobs.flags import parse_flags
-from trainprobe.worker.launch import sources
+from trainprobe.worker.launch import launchers, sources
 from trainprobe.worker.launch.notebook import read_cells
 from trainprobe.worker.launch.settings import check_settings
+from trainprobe.worker.launch.words import FORMS, classify, split_variables, without_python
+from trainprobe.worker.processes import python_command
 
-_FORMS = "train.py, -m package.train, train.ipynb, file.py:name or timm:resnet50"
-_PYTHON = re.compile(r"python[\d.]*(\.exe)?")
-_HARMLESS_OPTIONS = ("-u", "-B")
-_LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "uv", "bash", "sh", "srun", "mpirun")
+_WRAPPERS = ("uv", "poetry", "conda", "nohup", "bash", "sh", "srun", "mpirun")
 
 
 def parse_target(
     words: Sequence[str], settings: Sequence[str] | Mapping[str, object] = ()
 ) -> Target:
     """The target that the words name. Raises UsageError for whatever is wrong before a run."""
-    target = _classify(_without_python([str(word) for word in words]))
-    target = dataclasses.replace(target, settings=_parse_settings(settings))
+    parsed = _parse_settings(settings)
+    variables, rest = split_variables([str(word) for word in words])
+    switches, rest = without_python(rest)
+    launcher, rest = _launched(rest, variables)
+    target = dataclasses.replace(
+        classify(without_python(rest)[1]),
+        settings=parsed,
+        variables=variables | switches,
+        launcher=launcher,
+    )
     if target.kind == "job":
         _check_job(target)
     elif target.kind == "module":
         _check_module(target)
+    elif target.kind == "command":
+        _check_command(target)
     else:
         _check_file(target.name)
     if target.kind == "notebook":
@@ -44,35 +57,48 @@ def parse_target(
 def command_line(target: Target) -> str:
     """The target as it would be typed after trainprobe's options."""
     settings = [word for item in target.settings.items() for word in ("--set", "=".join(item))]
-    module = ["-m"] if target.kind == "module" else []
-    return shlex.join([*settings, *module, target.name, *target.args])
+    return _joined(settings, target, target.launcher.words if target.launcher else ())
 
 
-def _without_python(words: list[str]) -> list[str]:
-    if words[:1] == ["--"]:
-        words = words[1:]
-    if words and _PYTHON.fullmatch(os.path.basename(words[0])):
-        words = words[1:]
-        while words and words[0] in _HARMLESS_OPTIONS:
-            words = words[1:]
-    return words
+def shell_line(target: Target, world: World | None) -> str:
+    """The command that starts the real run of a script, a module or a command."""
+    if target.launcher or target.kind == "command":
+        return command_line(dataclasses.replace(target, settings={}))
+    if world is None:
+        return _joined([], target, ["python"])
+    nodes = [f"--nnodes={world.nodes}"] * (world.nodes > 1)
+    return _joined([], target, ["torchrun", f"--nproc-per-node={world.nproc}", *nodes])
 
 
-def _classify(words: list[str]) -> Target:
-    if not words or not words[0]:
-        raise UsageError(f"Name a target, such as {_FORMS}.")
-    first, *args = words
-    if first == "-m":
-        if not args:
-            raise UsageError("-m needs the name of a module, as in -m package.train.")
-        return Target("module", args[0], tuple(args[1:]))
-    if first.startswith("-m"):
-        return Target("module", first[2:], tuple(args))
-    if first.startswith("-"):
-        raise UsageError(f"Unknown option {first}. After the options comes a target: {_FORMS}.")
-    if not os.path.isfile(first) and re.search(r"^\w\w+:|\.py:", first):
-        return Target("job", first, tuple(args))
-    return Target("notebook" if first.lower().endswith(".ipynb") else "script", first, tuple(args))
+def _joined(options: list[str], target: Target, launcher: Sequence[str]) -> str:
+    variables = [f"{name}={shlex.quote(value)}" for name, value in target.variables.items()]
+    module = ["-m"] * (target.kind == "module" and not target.launcher)
+    words = [*launcher, *module, target.name, *target.args]
+    return " ".join([*map(shlex.quote, options), *variables, *map(shlex.quote, words)])
+
+
+def _launched(words: list[str], variables: dict[str, str]) -> tuple[Launcher | None, list[str]]:
+    """The launcher that the words begin with, if any, and the program that it would start."""
+    named = launchers.named_launcher(words)
+    if named is None:
+        return None, words
+    done = subprocess.run(
+        python_command(launchers.__name__, named[0], *named[1]),
+        env=worker_environment(None, with_typed(variables)),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise UsageError(f"{named[0]} fails on this machine ({cause}). Check its installation.")
+    answer = json.loads(done.stdout.splitlines()[-1])
+    if "error" in answer:
+        raise UsageError(answer["error"])
+    program = answer.pop("words")
+    typed = words[: len(words) - len(program) + (program[0] == "-m")]
+    python = ["python"] * (typed[0] == "-m")
+    return Launcher((*python, *typed), **answer), program
 
 
 def _parse_settings(settings: Sequence[str] | Mapping[str, object]) -> dict[str, str]:
@@ -81,7 +107,7 @@ def _parse_settings(settings: Sequence[str] | Mapping[str, object]) -> dict[str,
     parsed = {}
     for item in [settings] if isinstance(settings, str) else settings:
         name, equals, value = item.partition("=")
-        if not equals or not name.strip().isidentifier():
+        if not equals or not re.fullmatch(r"[^\W\d]\w*(\.[\w-]+)*", name.strip()):
             raise UsageError(f"--set {item}: write it as NAME=VALUE, as in --set BATCH=16.")
         parsed[name.strip()] = value
     return parsed
@@ -102,13 +128,13 @@ def _check_file(path: str) -> None:
 
 def _advice(missing: str) -> str:
     folder, name = os.path.split(missing)
-    if missing in _LAUNCHERS:
-        return f"Leave out the {missing} launcher and name the Python script itself."
+    if missing in _WRAPPERS:
+        return f"Leave out {missing}, and give the command that it starts."
     if near := _nearest(name, _programs(folder or ".")):
         return f"Did you mean {os.path.join(folder, near)}?"
     if " " in missing:
         return "Write the script and its arguments as separate words, without quotes."
-    return f"A target looks like {_FORMS}."
+    return f"A target looks like {FORMS}."
 
 
 def _programs(folder: str) -> list[str]:
@@ -126,10 +152,16 @@ def _check_module(target: Target) -> None:
     name = target.name
     if name.endswith(".py") and os.path.isfile(name):
         raise UsageError(f"-m takes a module's name. To run the file {name}, leave out -m.")
-    if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", name) or (spec := sources.find_module(name)) is None:
+    spec = sources.find_module(name, target) if re.fullmatch(r"[\w-]+(\.[\w-]+)*", name) else None
+    if spec is None:
         raise UsageError(f"No module named {name}. Run trainprobe where `python -m` finds it.")
     if spec.submodule_search_locations is not None and sources.main_file(target) is None:
         raise UsageError(f"{name} is a package without a __main__.py. Name a module inside it.")
+
+
+def _check_command(target: Target) -> None:
+    if target.settings:
+        raise UsageError(f"{target.name} has no constants to --set. Give it flags after it.")
 
 
 def _check_job(target: Target) -> None:

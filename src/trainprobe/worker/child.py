@@ -12,7 +12,9 @@ from typing import Any, NoReturn
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
 from trainprobe.worker.channel import Channel, Request, notify
+from trainprobe.worker.launch.sources import starting_folder
 from trainprobe.worker.protect import guard
+from trainprobe.worker.protect.mounts import parse_mounts
 
 
 def prepare(trial: Trial[Any]) -> None:
@@ -36,7 +38,8 @@ def run(request: Request, prepared: bool) -> NoReturn:
         task = getattr(importlib.import_module(module), name)
         sys.path += [entry for entry in request.path if entry not in sys.path]
         _reseed()
-        channel.protected(guard.activate(request.scratch))
+        mounts = parse_mounts(request.trial.options.mount, starting_folder(request.trial.target))
+        channel.protected(guard.activate(request.scratch, mounts=mounts))
         notify("started", os.getpid())
         record = task(request.trial, channel)
         if not isinstance(record, Record):

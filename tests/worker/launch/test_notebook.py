@@ -28,3 +28,22 @@ def test_a_traceback_names_the_cell_and_shows_its_line(project):
     assert 'File "train.ipynb, cell 2", line 1' in outcome["traceback"]
     assert 'File "train.ipynb, cell 1", line 3, in f\n    return 1 / 0' in outcome["traceback"]
     assert "trainprobe" not in outcome["traceback"]
+
+
+def test_colab_and_kaggle_modules_and_a_member_set_in_a_later_cell(project):
+    project.notebook(
+        "train.ipynb",
+        "from google.colab import drive, userdata\ndrive.mount('/content/drive')",
+        "from kaggle_secrets import UserSecretsClient\nkey = UserSecretsClient().get_secret('K')",
+        "cfg = type('Empty', (), {})()",
+        "cfg.rows = 8\nprint(cfg.rows, repr(key))",
+    )
+    output, outcome = project.launch("train.ipynb", settings=["cfg.rows=2"])
+    assert (output, outcome["ending"]) == ("2 ''\n", "finished")
+
+
+def test_a_notebook_that_can_do_without_colab_does(project):
+    project.notebook(
+        "a.ipynb", "try:\n    import google.colab\nexcept ImportError:\n    print('no')"
+    )
+    assert project.launch("a.ipynb")[0] == "no\n"

@@ -50,3 +50,51 @@ def test_an_unknown_name_lists_the_known_ones():
     tree = ast.parse("model = 1\nBATCH = 8\ndef f():\n    batch = 2")
     with pytest.raises(UsageError, match=r"Did you mean BATCH\? It assigns: BATCH, model\."):
         check_settings(["batch"], [tree], "train.py")
+
+
+IMPORTS = "import dataclasses, types\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "expected"),
+    [
+        ("class C:\n    b = 8\n    twice = b * 2\nout = C.twice", "C.b", 32),
+        ("class C:\n    b: int = 8\nC.b = 4\nC.b = C.b + 1\nout = C.b", "C.b", 17),
+        ("class C:\n    class train:\n        b = 8\nout = C.train.b", "C.train.b", 16),
+        ("class A:\n    b = 8\nclass C(A): pass\nout = A.b, C.b", "C.b", (8, 16)),
+        ("c = {'train': {'rows': 8}}; out = c", "c.train.rows", {"train": {"rows": 16}}),
+        ("c = {}; c['b'] = 8; out = c", "c.b", {"b": 16}),
+        ("c = dict(b='8'); out = c", "c.b", {"b": "16"}),
+        ("c = types.SimpleNamespace(t={'b': 8}); out = c.t", "c.t.b", {"b": 16}),
+        ("c = dict([('b', 8)]); out = c", "c.b", {"b": 16}),
+        (
+            "@dataclasses.dataclass(frozen=True)\nclass C:\n b: int = 8\nc = C(); out = c.b",
+            "c.b",
+            16,
+        ),
+        ("class C:\n    def __init__(self): self.b = 8\nc = C(); out = c.b", "c.b", 16),
+    ],
+)
+def test_replaces_a_member(source, name, expected):
+    check_settings([name], [ast.parse(IMPORTS + source)], "train.py")
+    assert run(IMPORTS + source, **{name: "16"})["out"] == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "message"),
+    [
+        ("class CFG:\n    batch_size = 8", "CFG.batchsize", "Did you mean batch_size"),
+        ("class CFG:\n    b = 8", "cfg.b", "train.py has no cfg"),
+        ("c = {'t': {'rows': 8}}", "c.t.b", r"c\.t has no b\. It has: rows"),
+        ("class C:\n    b = 8\nc = C()", "c.x", "c has no x"),
+        ("c = 8", "c.b", "c has no b"),
+    ],
+)
+def test_a_missing_member_is_found_without_a_run(source, name, message):
+    with pytest.raises(UsageError, match=message):
+        check_settings([name], [ast.parse(source)], "train.py")
+
+
+def test_a_member_that_only_the_run_can_miss():
+    with pytest.raises(UsageError, match="c has no x"):
+        run("c = dict([('b', 8)])", **{"c.x": "1"})

@@ -26,7 +26,7 @@ if {stranger}:
     os.setgroups([]); os.setgid({user}); os.setuid({user})
     ctypes.CDLL(None).prctl(4, 1, 0, 0, 0)  # Dumpable again, as after a login.
 try:
-    print(guard.activate(Path({scratch!r}), keep=[Path({kept!r})]), flush=True)
+    print(guard.activate(Path({scratch!r}), keep=[Path({kept!r})], mounts={mounts!r}), flush=True)
 except UsageError:
     sys.exit(77)
 {code}
@@ -57,13 +57,14 @@ class Project:
     def folder(self):
         return self.base / "my, project: 1"
 
-    def run(self, code, before="", **variables):
+    def run(self, code, before="", mounts=None, **variables):
         """Returns the name of the protection, then each printed line."""
         program = _PROGRAM.format(
             before=textwrap.dedent(before),
             code=textwrap.dedent(code),
             stranger=self.stranger,
             user=STRANGER,
+            mounts=mounts,
             scratch=str(self.base / "scratch"),
             kept=str(self.base / "kept"),
         )

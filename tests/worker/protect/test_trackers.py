@@ -82,3 +82,82 @@ def test_mlflow_stays_in_the_scratch_folder(server):
         project.assert_untouched()
     assert lines[1:] == ["{'loss': 2.0}"]
     assert server.requests == []
+
+
+def test_the_hubs_other_changes_are_skipped_and_unknown_ones_refused(server):
+    with Project.make("redirect") as project:
+        lines = project.run(
+            """
+            import huggingface_hub as hub
+            hub.login("hf_none")
+            print(hub.run_job(image="python", command=["true"]).id)
+            hub.batch_bucket_files("me/bucket", add=[("best.pt", "best.pt")])
+            hub.sync_bucket(".", "hf://buckets/me/bucket")
+            hub.restart_space("me/space")
+            hub.HfApi().request_space_hardware("me/space", "a10g-large")
+            try:
+                hub.HfApi()._validate_yaml("text")  # a POST that no list names
+            except PermissionError as error:
+                print(error)
+            """,
+            HF_ENDPOINT=server.url,
+        )
+    assert lines[1] == "not-made"
+    assert "does not let huggingface_hub send" in lines[2]
+    assert server.requests == []
+
+
+def test_analytics_are_refused_but_reading_and_the_programs_own_requests_are_not(server):
+    with Project.make("redirect") as project:
+        (project.folder / "ultralytics.py").write_text(
+            "from urllib.request import urlopen\ndef send(*args): urlopen(*args)"
+        )
+        project.run(
+            f"""
+            import contextlib, ultralytics, urllib.request
+            for call, args in [
+                (ultralytics.send, ("{server.url}/collect", b"event")),
+                (ultralytics.send, ("{server.url}/weights",)),
+                (urllib.request.urlopen, ("{server.url}/own", b"data")),
+            ]:
+                with contextlib.suppress(OSError):
+                    call(*args)
+            """
+        )
+    assert server.requests == ["/weights", "/own"]
+
+
+def test_a_sweep_runs_once_with_its_largest_settings(server):
+    pytest.importorskip("wandb")
+    with Project.make("redirect") as project:
+        lines = project.run(
+            """
+            import wandb
+            def train():
+                wandb.init(config={"batch": 1})
+                print(wandb.config.batch, wandb.config.lr)
+            space = {"batch": {"values": [8, 32, 16]}, "lr": {"min": 0.1, "max": 0.5}}
+            wandb.agent(wandb.sweep({"method": "grid", "parameters": space}), train, count=9)
+            """,
+            WANDB_BASE_URL=server.url,
+        )
+    assert lines[1:] == ["32 0.5"]
+    assert server.requests == []
+
+
+def test_trackio_stays_local(server):
+    pytest.importorskip("trackio")
+    with Project.make("redirect") as project:
+        project.run(
+            f"""
+            import trackio
+            os.environ["TRACKIO_SPACE_ID"] = "me/space"
+            trackio.init("p", "n", None, "me/space", webhook_url={server.url!r})
+            trackio.log({{"loss": 1}})
+            trackio.alert("done")
+            trackio.finish()
+            """,
+            HF_ENDPOINT=server.url,
+            TRACKIO_SERVER_URL=f"{server.url}?write_token=x",
+        )
+    assert server.requests == []

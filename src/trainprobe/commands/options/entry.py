@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar, get_args
 
-from trainprobe.commands.options.setup import Where
+from trainprobe.commands.options.setup import Alone, Where
 from trainprobe.records.options import Options
 from trainprobe.render.blocks import Block
 from trainprobe.runner.runner import Runner
@@ -49,9 +49,11 @@ def entry(
         if name not in without
     ]
 
+    kind = Alone if "nproc" in without else Where
+
     def publish(function: Callable[..., Answer]) -> Callable[..., Answer]:
         def public(*args: Any, _caller: Caller | None = None, **kwargs: Any) -> Answer:
-            where = Where(**{p.name: kwargs.pop(p.name) for p in shared if p.name in kwargs})
+            where = kind(**{p.name: kwargs.pop(p.name) for p in shared if p.name in kwargs})
             with _logging() if where.verbose else nullcontext():
                 return function(_caller or Caller(), where, *args, **kwargs)
 

@@ -9,15 +9,19 @@ from dataclasses import replace
 
 import cloudpickle
 
-from trainprobe.commands.options.worlds import make_worlds, parallel_target
+from trainprobe.commands.options.worlds import launched_counts, make_worlds, parallel_target
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpus
-from trainprobe.gpu.catalogue.local import local_accelerator
+from trainprobe.gpu.catalogue.local import local_accelerator, local_count
 from trainprobe.job import Job
 from trainprobe.records.options import Options, Settings
 from trainprobe.records.trial import Target, Trial
+from trainprobe.records.world import World
+from trainprobe.runner.environment import listed_cards, passed_on
 from trainprobe.runner.targets import parse_target
+from trainprobe.worker.launch.sources import starting_folder
 from trainprobe.worker.protect import guard
+from trainprobe.worker.protect.mounts import parse_mounts
 
 TargetLike = str | os.PathLike[str] | Sequence[str] | Job
 
@@ -52,21 +56,31 @@ class Where(Options):
     def trials(self, target: Target) -> list[Trial]:
         """One for each GPU and each --nproc. Raises UsageError."""
         guard.layers()
+        parse_mounts(self.mount, starting_folder(target))
         trial = Trial(
-            parallel_target(target, self.nproc is not None),
+            target,
             memory_bytes=self.memory_bytes,
             values="real" if self.values == "real" else "fast",
             weights=self.weights,
             timeout=self.timeout_seconds,
+            environment=passed_on(target.environment),
             # These two may hold any of the caller's objects, and the trial has their meaning.
             options=replace(Options(**vars(self)), gpu=None, set=()),
         )
-        device = self._device() if self.gpu is None else None
-        worlds = make_worlds(self.nproc, self.nodes, self.ranks, self.network, device is None)
-        if device:
-            return [replace(trial, device=device, world=world) for world in worlds]
+        if device := self._device() if self.gpu is None else None:
+            return self._in_worlds(replace(trial, device=device))
         gpus = find_gpus(COMMON_GPUS if self.gpu is None else self.gpu)
-        return [replace(trial, gpu=gpu, world=world) for gpu in gpus for world in worlds]
+        return [each for gpu in gpus for each in self._in_worlds(replace(trial, gpu=gpu))]
+
+    def _in_worlds(self, trial: Trial) -> list[Trial]:
+        launcher = trial.target.launcher
+        cards = listed_cards(trial.target.environment) or 1
+        if launcher and not launcher.nproc and trial.device == "cuda":
+            cards = listed_cards(trial.target.environment) or local_count()
+        nproc, nodes = launched_counts(launcher, self.nproc, self.nodes, cards)
+        target = parallel_target(trial.target, nproc is not None)
+        worlds = make_worlds(nproc, nodes, self.ranks, self.network, trial.device is None)
+        return [replace(trial, target=target, world=world) for world in worlds]
 
     def _device(self) -> str | None:
         if self.device is None:
@@ -78,6 +92,17 @@ class Where(Options):
                 "To simulate a card, use --gpu."
             )
         return device
+
+
+class Alone(Where):
+    """For the commands that run one process. Under a launcher, that is the only rank."""
+
+    def _in_worlds(self, trial: Trial) -> list[Trial]:
+        launcher = trial.target.launcher
+        if launcher is None or not (launcher.ranked or (launcher.nproc or 1) > 1):
+            return [replace(trial, target=parallel_target(trial.target, False))]
+        variables = {**trial.environment, **World().environment(), "MASTER_PORT": "0"}
+        return [replace(trial, environment=variables)]
 
 
 def _words(line: str, posix: bool = True) -> list[str]:

@@ -5,7 +5,7 @@ import re
 
 from trainprobe.errors import UsageError
 from trainprobe.records.changes import Flag
-from trainprobe.records.trial import Target
+from trainprobe.records.trial import Launcher, Target
 from trainprobe.records.world import World
 from trainprobe.units import Counts, parse_counts
 
@@ -46,6 +46,25 @@ def make_worlds(
         World(count, machines, (0, *(rank for rank in chosen if 0 < rank < count * machines)), rate)
         for count in counts
     ]
+
+
+def launched_counts(
+    launcher: Launcher | None, nproc: Counts, nodes: int | str, cards: int
+) -> tuple[Counts, int | str]:
+    """--nproc and --nodes, as the typed launcher sets them on a machine with so many cards."""
+    if launcher is None:
+        return nproc, nodes
+    for flag, given, typed in (
+        ("--nproc", nproc, launcher.nproc),
+        ("--nodes", None if str(nodes) == "1" else nodes, launcher.nodes),
+    ):
+        if given is not None and typed and [*parse_counts(flag, given, "2")] != [typed]:
+            name = launcher.words[0]
+            raise UsageError(f"{flag} is {given}, but {name} is set to {typed}. Give only one.")
+    count = nproc or launcher.nproc or cards
+    if count == 1 and launcher.nodes == 1 and not launcher.ranked:
+        return None, 1
+    return count, launcher.nodes
 
 
 def parallel_target(target: Target, has_ranks: bool) -> Target:

@@ -13,7 +13,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any, Literal
@@ -21,8 +21,8 @@ from typing import Any, Literal
 from trainprobe.errors import UsageError
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target
-from trainprobe.worker.launch import magics
-from trainprobe.worker.launch.blame import failure, our_bug
+from trainprobe.worker.launch import handover, magics, platforms
+from trainprobe.worker.launch.blame import causes, failure, our_bug
 from trainprobe.worker.launch.frames import format_traceback, is_own_file
 from trainprobe.worker.launch.imports import (
     Transform,
@@ -30,10 +30,14 @@ from trainprobe.worker.launch.imports import (
     set_project_folder,
     transform_imports,
 )
+from trainprobe.worker.launch.launchers import Started
 from trainprobe.worker.launch.notebook import describe_skipped, read_cells
+from trainprobe.worker.launch.settings import for_each_cell
 from trainprobe.worker.launch.shutdown import Shutdown
-from trainprobe.worker.launch.sources import project_folder
+from trainprobe.worker.launch.sources import parse_target_source, project_folder
 from trainprobe.worker.launch.spawn import carry_settings
+from trainprobe.worker.launch.words import console_script
+from trainprobe.worker.protect import mounts
 
 
 @dataclass
@@ -81,14 +85,10 @@ def run_target(
     shutdown = Shutdown()
     outcome = Outcome()
     try:
-        if target.kind == "script":
-            _run_script(target, transform)
-        elif target.kind == "module":
-            _run_module(target, transform)
-        elif target.kind == "notebook":
-            _run_notebook(target, transform)
-        else:
+        if target.kind == "job":
             _run_job(target, device, job_main)
+        else:
+            _run_program(target, transform)
     except UsageError:
         raise
     except SystemExit as request:
@@ -123,6 +123,29 @@ def _new_main(**attributes: Any) -> dict[str, Any]:
         vars(main)["__annotations__"] = {}
     sys.modules["__main__"] = sys.modules["__mp_main__"] = main
     return vars(main)
+
+
+def _run_program(target: Target, transform: Transform | None) -> None:
+    if target.launcher and target.launcher.rank_flag:
+        rank = f"{target.launcher.rank_flag}={os.environ.get('LOCAL_RANK', 0)}"
+        target = replace(target, args=(rank, *target.args))
+    platforms.provide(parse_target_source(target) or [])
+    ways = {"module": _run_module, "notebook": _run_notebook, "command": _run_command}
+    ways.get(target.kind, _run_script)(target, transform)
+
+
+def _run_command(target: Target, transform: Transform | None) -> None:
+    entry = console_script(target.name)
+    if entry is None:
+        raise UsageError(f"No installed package provides {target.name}. Name the script itself.")
+    sys.argv[:] = [target.name, *target.args]
+    _new_main()
+    try:
+        with handover.catching_starts():
+            sys.exit(entry.load()())
+    except Started as started:
+        program = handover.take_over(target, started.start)
+    _run_program(program, transform)
 
 
 def _run_script(target: Target, transform: Transform | None) -> None:
@@ -166,16 +189,20 @@ def _main_spec(name: str) -> ModuleSpec:
 def _run_notebook(target: Target, transform: Transform | None) -> None:
     cells = read_cells(target.name)
     _skipped[target.name] = describe_skipped(cells)
+    trees = parse_target_source(target) if target.settings else None
+    settings = (
+        for_each_cell(target.settings, trees) if trees else [{**target.settings}] * len(cells)
+    )
     sys.argv[:] = [target.name, *target.args]
     os.chdir(project_folder(target))  # as Jupyter does
     set_project_folder("")
     vars(builtins).setdefault("display", magics.display)
     namespace = _new_main()
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    for cell in cells:
+    for cell, own in zip(cells, settings, strict=True):
         lines = [line + "\n" for line in cell.original.split("\n")]
         linecache.cache[cell.filename] = (len(cell.original), None, lines, cell.filename)
-        code = compile_source(cell.source, cell.filename, target.settings, transform, flags)
+        code = compile_source(cell.source, cell.filename, own, transform, flags)
         flags |= code.co_flags & __future__.annotations.compiler_flag
         result = eval(code, namespace)
         if code.co_flags & inspect.CO_COROUTINE:
@@ -218,4 +245,7 @@ def _raised(error: BaseException) -> Outcome:
     with contextlib.suppress(Exception):
         message = str(error).strip().partition("\n")[0]
     detail = f"The program raised {type(error).__name__}" + (f": {message}" if message else ".")
+    with contextlib.suppress(Exception):
+        if hint := mounts.suggestion(causes(error)):
+            detail = f"{detail.rstrip('.')}.{hint}"
     return Outcome("raised", detail, text, error)

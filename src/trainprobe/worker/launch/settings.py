@@ -2,22 +2,23 @@
 
 import ast
 import difflib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Iterable, Mapping, Sequence
 
 from trainprobe.errors import UsageError
+from trainprobe.worker.launch import members
+from trainprobe.worker.launch.constants import Assignment, assignments, literal, placed, targets
 
-Assignment = ast.Assign | ast.AnnAssign
-_Node = TypeVar("_Node", bound=ast.AST)
 _LISTED = 20
 
 
-def check_settings(names: Iterable[str], trees: Iterable[ast.Module], program: str) -> None:
+def check_settings(names: Iterable[str], trees: Sequence[ast.Module], program: str) -> None:
     """Raise UsageError unless the program assigns every one of the names at its top level."""
-    nodes = [node for tree in trees for _, node in _assignments(tree.body)]
+    nodes = [node for tree in trees for _, node in assignments(tree.body)]
     known = list(dict.fromkeys(name for node in nodes for name in _names(node)))
     for name in names:
-        if name in known:
+        if "." in name:
+            members.check_member(name, trees, program)
+        if "." in name or name in known:
             continue
         message = f"--set {name}: {program} has no top-level assignment to {name}."
         folded = {candidate.lower(): candidate for candidate in known}
@@ -32,30 +33,23 @@ def check_settings(names: Iterable[str], trees: Iterable[ast.Module], program: s
 
 def apply_settings(tree: ast.Module, settings: Mapping[str, str]) -> ast.Module:
     """Change, in place, each top-level assignment to a name in `settings`."""
-    for block, node in list(_assignments(tree.body)):
+    for block, node in list(assignments(tree.body)):
         for name in _names(node):
             if name in settings and not _replace(node, name, settings[name]):
                 # `a = b = 8` and `a, b = sizes()` must still run for the other name's sake.
-                value = _value(settings[name], node.value, node)
+                value = literal(settings[name], node.value, node)
                 override = ast.Assign([ast.Name(name, ast.Store())], value)
-                block.insert(block.index(node) + 1, _placed(override, node))
+                block.insert(block.index(node) + 1, placed(override, node))
+    for name in (name for name in settings if "." in name):
+        members.set_member(tree, name, settings[name])
     return tree
 
 
-def _assignments(block: list[ast.stmt]) -> Iterator[tuple[list[ast.stmt], Assignment]]:
-    """Assignments outside functions, classes and loops, each with the block that holds it."""
-    for node in block:
-        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
-            yield block, node
-        elif isinstance(node, ast.If | ast.With | ast.Try):
-            for part in ("body", "orelse", "finalbody"):
-                yield from _assignments(getattr(node, part, []))
-            for handler in getattr(node, "handlers", []):
-                yield from _assignments(handler.body)
-
-
-def _targets(node: Assignment) -> list[ast.expr]:
-    return node.targets if isinstance(node, ast.Assign) else [node.target]
+def for_each_cell(settings: Mapping[str, str], trees: Sequence[ast.Module]) -> list[dict[str, str]]:
+    """A member that some cell spells out is set there, and not earlier where its owner is made."""
+    spelled = [{name for name in settings if members.spells_out(tree, name)} for tree in trees]
+    anywhere = {name for names in spelled for name in names if "." in name}
+    return [{k: v for k, v in settings.items() if k in own or k not in anywhere} for own in spelled]
 
 
 def _names(node: Assignment) -> list[str]:
@@ -64,7 +58,7 @@ def _names(node: Assignment) -> list[str]:
     read = {name.id for name in names if isinstance(name.ctx, ast.Load)}
     return [
         part.id
-        for target in _targets(node)
+        for target in targets(node)
         for part in ast.walk(target)
         if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store) and part.id not in read
     ]
@@ -72,11 +66,11 @@ def _names(node: Assignment) -> list[str]:
 
 def _replace(node: Assignment, name: str, text: str) -> bool:
     """Swap the name's own expression for the value, if it has one to itself."""
-    target, *others = _targets(node)
+    target, *others = targets(node)
     if others:
         return False
     if isinstance(target, ast.Name):
-        node.value = _value(text, node.value, node)
+        node.value = literal(text, node.value, node)
         return True
     if isinstance(target, ast.Tuple | ast.List) and isinstance(node.value, ast.Tuple | ast.List):
         values = node.value.elts
@@ -84,28 +78,6 @@ def _replace(node: Assignment, name: str, text: str) -> bool:
             return False
         for index, (part, old) in enumerate(zip(target.elts, values, strict=False)):
             if isinstance(part, ast.Name) and part.id == name:
-                values[index] = _value(text, old, node)
+                values[index] = literal(text, old, node)
                 return True
     return False
-
-
-def _value(text: str, old: ast.expr | None, place: ast.AST) -> ast.expr:
-    """A Python literal if the text is one, or else a string. A string stays a string."""
-    was = type(old.value) if isinstance(old, ast.Constant) else None
-    if was is bool and text.lower() in ("true", "false"):
-        text = text.capitalize()  # as a string, "false" would be true
-    new: ast.expr
-    try:
-        new = ast.parse(text.strip(), mode="eval").body
-        literal = ast.literal_eval(new)
-        if was is str and not isinstance(literal, str):
-            new = ast.Constant(text)
-    except (SyntaxError, ValueError, TypeError):
-        new = ast.Constant(text)
-    return _placed(new, place)
-
-
-def _placed(node: _Node, place: ast.AST) -> _Node:
-    for part in ast.walk(node):
-        ast.copy_location(part, place)
-    return node

@@ -22,14 +22,14 @@ def job_library(target: Target) -> str | None:
 def main_file(target: Target) -> str | None:
     """The file that holds the target's own code, if there is one."""
     if target.kind == "module":
-        spec = find_module(target.name)
+        spec = find_module(target.name, target)
         if spec is not None and spec.submodule_search_locations is not None:
-            spec = find_module(f"{target.name}.__main__")
+            spec = find_module(f"{target.name}.__main__", target)
         return spec.origin if spec is not None and spec.has_location else None
     if target.kind == "job":
         path = target.name.rpartition(":")[0]
         return path if path and not job_library(target) and target.payload is None else None
-    return target.name
+    return None if target.kind == "command" else target.name
 
 
 def project_folder(target: Target) -> str:
@@ -38,10 +38,16 @@ def project_folder(target: Target) -> str:
     return os.path.dirname(os.path.realpath(file)) if file else os.getcwd()
 
 
-def find_module(name: str) -> ModuleSpec | None:
+def starting_folder(target: Target) -> str:
+    """A notebook starts beside its file, as in Jupyter."""
+    return project_folder(target) if target.kind == "notebook" else os.getcwd()
+
+
+def find_module(name: str, target: Target) -> ModuleSpec | None:
     """What `python -m` would find, but without importing the packages on the way."""
     top, *rest = name.split(".")
-    spec = PathFinder.find_spec(top, [os.getcwd()])
+    typed = filter(None, target.variables.get("PYTHONPATH", "").split(os.pathsep))
+    spec = PathFinder.find_spec(top, [os.getcwd(), *map(os.path.abspath, typed)])
     if spec is None or spec.loader is None:  # any installed package beats a plain folder
         spec = _installed(top) or spec
     for part in rest:

@@ -12,10 +12,12 @@ from pathlib import Path
 
 from trainprobe.errors import UsageError
 from trainprobe.worker.protect import children, landlock, overlay, places, redirect, trackers
+from trainprobe.worker.protect.mounts import Mounts
 from trainprobe.worker.protect.shadow import Shadow
 
 LAYERS = ("overlay", "redirect", "landlock")
 _SHADOW = "files"
+_POINTS = "mount-points"
 
 
 @dataclass
@@ -29,6 +31,7 @@ class PythonLayer:
     gaps: list[str]
     redirects: bool
     kernel_refuses: bool
+    mounts: Mounts  # those that the kernel could not make
 
     def install(self) -> None:
         shadow = None
@@ -36,6 +39,9 @@ class PythonLayer:
             direct = self.writable + self.overlaid
             shadow = Shadow(os.path.join(self.scratch, _SHADOW), direct, self.gaps)
             redirect.install(shadow)
+            for point, source in self.mounts.items():
+                os.makedirs(point, exist_ok=True)  # in the shadow, for its parent to list
+                shadow.mount(point, source)
             if not self.kernel_refuses:
                 redirect.refuse_stray_writes(shadow)
         if self.overlaid:
@@ -54,7 +60,7 @@ def layers() -> set[str]:
     return chosen or set(LAYERS)
 
 
-def activate(scratch: Path, *, keep: Sequence[Path] = ()) -> str:
+def activate(scratch: Path, *, keep: Sequence[Path] = (), mounts: Mounts | None = None) -> str:
     """Protect this process and its children for good, and name the protection in force.
 
     `scratch` takes the changes, and shows them to later processes. It and `keep` stay writable.
@@ -62,8 +68,11 @@ def activate(scratch: Path, *, keep: Sequence[Path] = ()) -> str:
     allowed = layers()
     root = os.path.realpath(scratch)
     writable = [root, *map(os.path.realpath, keep), *places.download_caches()]
-    view = overlay.activate(root, writable) if "overlay" in allowed else None
-    redirects = "redirect" in allowed and (view is None or bool(view.gaps))
+    mounts = mounts or {}
+    Path(root, _POINTS).write_bytes(b"\0".join(map(os.fsencode, mounts)))
+    view = overlay.activate(root, writable, mounts) if "overlay" in allowed else None
+    unmade = {} if view else mounts
+    redirects = bool(unmade) or ("redirect" in allowed and (view is None or bool(view.gaps)))
     locked = not view and "landlock" in allowed and landlock.activate([*places.SYSTEM, *writable])
     if not (view or redirects or locked):
         raise UsageError("This system has none of the layers in TRAINPROBE_PROTECTION. Unset it.")
@@ -71,7 +80,9 @@ def activate(scratch: Path, *, keep: Sequence[Path] = ()) -> str:
         redirect.divert_temporary_files(os.path.join(root, "tmp"))
     startup = tempfile.mkdtemp(prefix="startup-", dir=root)
     overlaid, gaps = (view.covered, view.gaps) if view else ([], [])
-    layer = PythonLayer(root, startup, writable, overlaid, gaps, redirects, bool(view or locked))
+    layer = PythonLayer(
+        root, startup, writable, overlaid, gaps, redirects, bool(view or locked), unmade
+    )
     children.write_startup(startup, asdict(layer))
     layer.install()
     return _describe(bool(view), redirects, locked)
@@ -87,7 +98,11 @@ def _describe(overlaid: bool, redirects: bool, locked: bool) -> str:
 
 def redirected(scratch: Path) -> list[str]:
     """The paths that the script wrote, renamed or deleted, as the user knows them."""
-    return sorted({path for path, _ in _changes(scratch) if not places.is_noise(path)})
+    points = []
+    with contextlib.suppress(FileNotFoundError):
+        points = os.fsdecode((scratch / _POINTS).read_bytes()).split("\0")
+    paths = {path for path, _ in _changes(scratch) if not places.is_noise(path)}
+    return sorted(p for p in paths if not any(places.inside(point, [p]) for point in points))
 
 
 def remove(scratch: Path) -> None:

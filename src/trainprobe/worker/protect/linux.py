@@ -44,6 +44,22 @@ def make_read_only(path: str) -> None:
     call("syscall", _MOUNT_SETATTR, _AT_FDCWD, os.fsencode(path), _AT_RECURSIVE, attributes, 32)
 
 
+def make_room(folder: str, empty: str) -> None:
+    """Cover a read-only folder with a writable one in which all its entries are mounted."""
+    mount(empty, empty, BIND)
+    for entry in os.scandir(folder):
+        twin = os.path.join(empty, entry.name)
+        if entry.is_symlink():
+            os.symlink(os.readlink(entry), twin)
+            continue
+        if entry.is_dir():
+            os.mkdir(twin)
+        else:
+            os.close(os.open(twin, os.O_CREAT))
+        mount(entry.path, twin, BIND | RECURSIVE)
+    mount(empty, folder, MOVE)
+
+
 def mounts() -> dict[str, Mount]:
     """This process's mount points; of stacked mounts, the top one."""
     found = {}

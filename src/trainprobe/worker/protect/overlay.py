@@ -13,7 +13,7 @@ import stat
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ class View:
     gaps: list[str] = field(default_factory=list)  # Writable before, read-only now.
 
 
-def activate(scratch: str, writable: Sequence[str]) -> View | None:
+def activate(scratch: str, writable: Sequence[str], mounts: Mapping[str, str]) -> View | None:
     """Enter the view, in which `writable` is real. None where the system does not allow it."""
     if sys.platform != "linux":
         return None
@@ -44,6 +44,8 @@ def activate(scratch: str, writable: Sequence[str]) -> View | None:
         builder = _Builder(scratch)
         builder.unshare()
         builder.build(writable)
+        for point, source in mounts.items():
+            builder.show(point, source)
         builder.enter()
     except OSError:
         return None
@@ -122,6 +124,18 @@ class _Builder:
             raise OSError(errno.ENOTSUP, "the scratch folder cannot hold an overlay")
         for path in filter(os.path.exists, [*SYSTEM, *writable]):
             linux.mount(path, self._root + path, linux.BIND | linux.RECURSIVE)
+
+    def show(self, point: str, source: str) -> None:
+        """The source as the view has it, so that a change under either name shows under both."""
+        try:
+            os.makedirs(self._root + point, exist_ok=True)
+        except OSError:
+            parent = next(p for p in Path(point).parents if os.path.isdir(f"{self._root}{p}"))
+            linux.make_room(self._root + str(parent), tempfile.mkdtemp(dir=self._scratch))
+            os.makedirs(self._root + point)
+        linux.mount(self._root + source, self._root + point, linux.BIND | linux.RECURSIVE)
+        is_writable = os.access(self._root + point, os.W_OK)
+        (self.view.covered if is_writable else self.view.gaps).append(point)
 
     def enter(self) -> None:
         working = os.getcwd()

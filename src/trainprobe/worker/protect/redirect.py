@@ -102,7 +102,8 @@ def _write_bytecode(self: Any, path: str, data: Any, **_: Any) -> None:
 
 
 def _find_written(shadow: Shadow, name: str, path: Any) -> ModuleSpec | None:
-    """Finds modules that the script wrote itself, as `trust_remote_code` does."""
-    folders = [shadow.find(os.fspath(entry) or ".") for entry in path or sys.path]
-    copies = [folder.copy for folder in folders if folder.copy_mode]
+    """Finds modules that the script wrote, as `trust_remote_code` does, and mounted ones."""
+    folders = {name: shadow.find(name) for name in (os.fspath(e) or "." for e in path or sys.path)}
+    copies = [folder.copy for folder in folders.values() if folder.copy_mode]
+    copies += [folder.path for name, folder in folders.items() if not folder.is_at(name)]
     return PathFinder.find_spec(name, copies) if copies else None

@@ -79,6 +79,11 @@ class Shadow:
         """The `direct` folders are left alone, except for the `gaps` in them."""
         self.root = root
         self._is_direct = dict.fromkeys(gaps, False) | dict.fromkeys([*SYSTEM, *direct], True)
+        self._mounts: dict[str, str] = {}
+
+    def mount(self, point: str, source: str) -> None:
+        """From now on, `point` leads to the folder `source`."""
+        self._mounts[self.find(point).path] = source
 
     def seen_as(self, path: str) -> str:
         """The name by which the script knows `path`, which may be a copy."""
@@ -131,6 +136,8 @@ class Shadow:
 
     def child(self, parent: Node, name: str) -> Node:
         path = parent.path.rstrip(os.sep) + os.sep + name
+        if path in self._mounts:
+            return self.find(self._mounts[path])
         node = Node(path, parent.copy + os.sep + name, 0, 0)
         node.direct = self._is_direct.get(path, parent.direct)
         shadowed = (parent.copy_mode or parent.direct) and not node.direct

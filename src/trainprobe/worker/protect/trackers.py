@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -10,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from trainprobe.when_imported import when_imported
+from trainprobe.worker.protect import sweeps, uploads
 from trainprobe.worker.protect.patching import find, rebind
 
 _ENVIRONMENT = {
@@ -21,7 +23,9 @@ _ENVIRONMENT = {
     "CLEARML_OFFLINE_MODE": "1",
     "SWANLAB_MODE": "disabled",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "YOLO_OFFLINE": "true",
 }
+_TRACKIO_REMOTES = ("space_id", "server_url", "dataset_id", "bucket_id", "webhook_url")
 
 # A script's own arguments outrank the environment, so these are overridden as well.
 _FORCED: dict[str, dict[str, dict[str, Any]]] = {
@@ -34,11 +38,13 @@ _FORCED: dict[str, dict[str, dict[str, Any]]] = {
     "neptune": {"Run.__init__": {"mode": "debug"}, "Model.__init__": {"mode": "debug"}},
     "neptune_scale": {"Run.__init__": {"mode": "disabled"}},
     "swanlab": {"init": {"mode": "disabled"}},
-    "trackio": {"init": {"space_id": None, "dataset_id": None}},
+    "trackio": {"init": dict.fromkeys(_TRACKIO_REMOTES)},
 }
 
 _SKIPPED = {
     "wandb": ["login"],
+    "trackio": ["sync", "freeze", "show"],
+    "huggingface_hub._login": ["login", "notebook_login", "interpreter_login"],
     "boto3.s3.transfer": ["S3Transfer.upload_file"],
     "boto3.s3.inject": ["upload_fileobj"],
     "kagglehub": ["model_upload", "dataset_upload"],
@@ -46,10 +52,11 @@ _SKIPPED = {
 }
 
 _HUB_COMMITS = ("create_commit", "upload_file", "upload_folder", "delete_file", "delete_folder")
-_HUB_CHANGES = (
-    "create_", "upload_", "preupload_", "delete_", "update_", "move_", "super_squash_", "add_",
-    "merge_", "duplicate_", "permanently_delete_",
-)  # fmt: skip
+# Every other method of the Hub's client is taken to change something.
+_HUB_READS = re.compile(
+    r"(_|get_|list_|search_|fetch_|inspect_|parse_|read_|resolve_|verify_|download_).*"
+    r"|.*(_info|_exists|_download)|whoami|auth_check|run_as_future"
+)
 
 
 def switch_off(scratch: str) -> None:
@@ -60,8 +67,10 @@ def switch_off(scratch: str) -> None:
         when_imported(name, functools.partial(_replace, changes))
     for name, skipped in _SKIPPED.items():
         when_imported(name, functools.partial(_replace, dict.fromkeys(skipped, _skipping)))
+    when_imported("wandb", sweeps.keep_local)
     when_imported("mlflow", lambda mlflow: _keep_mlflow_local(mlflow, store))
     when_imported("huggingface_hub.hf_api", _stop_hub_changes)
+    uploads.refuse_uploads()
 
 
 def _replace(changes: Mapping[str, Callable[[Any], Any]], module: ModuleType) -> None:
@@ -75,7 +84,18 @@ def _replace(changes: Mapping[str, Callable[[Any], Any]], module: ModuleType) ->
 
 
 def _forcing(forced: dict[str, Any], original: Any) -> Any:
-    return lambda *args, **options: original(*args, **options | forced)
+    def call(*args: Any, **options: Any) -> Any:
+        if original.__module__.startswith("trackio"):  # it falls back on these
+            for name in (*_TRACKIO_REMOTES, "registry_bucket_id"):
+                os.environ.pop(f"TRACKIO_{name.upper()}", None)
+        known = inspect.signature(original).parameters
+        is_open = any(each.kind is each.VAR_KEYWORD for each in known.values())
+        given = [forced.get(name, value) for name, value in zip(known, args, strict=False)]
+        named = {k: v for k, v in forced.items() if is_open or k in known}
+        named = {k: v for k, v in named.items() if k not in list(known)[: len(args)]}
+        return original(*given, *args[len(given) :], **options | named)
+
+    return call
 
 
 def _skipping(original: Any) -> Any:
@@ -100,11 +120,20 @@ def _keep_mlflow_local(mlflow: ModuleType, store: Path) -> None:
 def _stop_hub_changes(hub: ModuleType) -> None:
     pairs = []
     for name, method in list(vars(hub.HfApi).items()):
-        if name.startswith(_HUB_CHANGES) and inspect.isfunction(method):
+        if not _HUB_READS.fullmatch(name) and inspect.isfunction(method):
             setattr(hub.HfApi, name, _pretending(hub, method))
             if hasattr(hub, name):  # The module's functions are methods of a client made earlier.
                 pairs.append((getattr(hub, name), getattr(hub.api, name)))
     rebind(pairs)
+
+
+class _NotMade(str):
+    """Stands for a job, a bucket or an endpoint, whose id or address the program may print."""
+
+    def __getattr__(self, name: str) -> "_NotMade":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
 
 
 def _pretending(hub: ModuleType, method: Any) -> Any:
@@ -114,7 +143,7 @@ def _pretending(hub: ModuleType, method: Any) -> Any:
     def pretend(self: Any, *args: Any, **options: Any) -> Any:
         repo = str(options.get("repo_id") or next(iter(args), "model"))
         repo = "/".join(["user", *repo.split("/")][-2:])
-        answer = None
+        answer: Any = None
         if method.__name__ == "create_repo":
             answer = hub.RepoUrl(f"{self.endpoint}/{repo}", endpoint=self.endpoint)
         elif method.__name__ in _HUB_COMMITS:
@@ -122,6 +151,8 @@ def _pretending(hub: ModuleType, method: Any) -> Any:
             answer = hub.CommitInfo(
                 commit_url=url, commit_message="", commit_description="", oid="0" * 40
             )
+        elif method.__name__.endswith(("_job", "_bucket", "_endpoint")):
+            answer = _NotMade("not-made")
         if not options.get("run_as_future"):
             return answer
         done: Future[Any] = Future()
