@@ -3,7 +3,7 @@ TORCH ?= torch==2.14.1 torchvision==0.29.1
 # Point pip at PyTorch's CPU wheels to get the kind of build that people without a GPU have.
 CPU_TORCH ?= torch==2.13.0
 OUT ?= recordings
-SOURCE = PYTHONPATH=$(CURDIR)/src $(PYTHON)
+SOURCE = PYTHONPATH=$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(PYTHON)
 
 .PHONY: demo test test-cpu-build test-gpu lint
 
@@ -19,11 +19,14 @@ test-cpu-build: .venv-cpu/.ready
 	.venv-cpu/bin/python -c "import torch; print('torch', torch.__version__)"
 	.venv-cpu/bin/pytest -q tests/gpu/device
 
-# On a machine with a GPU, in the environment that is already there.
+# On a machine with a GPU, in the environment that is already there. Every step runs, and any can
+# fail it. RECORD names some of the recordings, and ONLY some of the tests.
 test-gpu:
-	$(PYTHON) benchmarks/real_gpu.py $(OUT)
-	$(SOURCE) -c "import trainprobe; trainprobe.calibrate('$(OUT)/card.toml')"
-	$(SOURCE) -m pytest -q -s tests/real_gpu
+	@status=0; \
+	$(PYTHON) benchmarks/real_gpu.py $(OUT) $(RECORD) || status=1; \
+	$(SOURCE) -m trainprobe calibrate --device cuda --force $(QUICK) --output $(OUT)/card.toml || status=1; \
+	TRAINPROBE_CARD=$(abspath $(OUT))/card.toml $(SOURCE) -m pytest -q -s tests/real_gpu -k "$(ONLY)" || status=1; \
+	exit $$status
 
 lint: .venv/.dev
 	.venv/bin/ruff check .

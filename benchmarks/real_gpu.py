@@ -1,4 +1,6 @@
-"""On a real GPU, records what nobody has published: python benchmarks/real_gpu.py [FOLDER]
+"""On a real GPU, records what nobody has published.
+
+    python benchmarks/real_gpu.py [FOLDER [NAME...]]
 
 Allocator traces with expandable segments and through an OOM, peaks with torch.compile, and the
 workspace and time of single convolutions. Each goes into FOLDER as gzipped JSON.
@@ -77,6 +79,7 @@ def convolutions() -> list[dict]:
     return [convolution(*shape, *rest) for shape, *rest in cases]
 
 
+_ONE = "TRAINPROBE_RECORDING"
 RECORDINGS = {
     "trace_oom": (trace, ""),
     "trace_expandable": (trace, "expandable_segments:True"),
@@ -86,16 +89,30 @@ RECORDINGS = {
     "convolutions": (convolutions, ""),
 }
 
+
+def record(folder: Path, name: str) -> None:
+    found = {"gpu": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
+    found["data"] = RECORDINGS[name][0]()
+    (folder / f"{name}.json.gz").write_bytes(gzip.compress(json.dumps(found).encode()))
+
+
+def failures(folder: Path, names: list[str]) -> list[str]:
+    """Each needs a fresh allocator, and so a process of its own."""
+    failed = []
+    for name in names:
+        (folder / f"{name}.json.gz").unlink(missing_ok=True)
+        environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": RECORDINGS[name][1], _ONE: "1"}
+        if subprocess.run([sys.executable, __file__, folder, name], env=environment).returncode:
+            failed.append(name)
+    return failed
+
+
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("This needs a CUDA device.")
     folder = Path(sys.argv[1] if len(sys.argv) > 1 else "recordings")
-    if len(sys.argv) > 2:
-        found = {"gpu": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
-        found["data"] = RECORDINGS[sys.argv[2]][0]()
-        (folder / f"{sys.argv[2]}.json.gz").write_bytes(gzip.compress(json.dumps(found).encode()))
-    else:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, (_, settings) in RECORDINGS.items():  # each needs a fresh allocator
-            environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": settings}
-            subprocess.run([sys.executable, __file__, str(folder), name], env=environment)
+    folder.mkdir(parents=True, exist_ok=True)
+    if _ONE in os.environ:
+        record(folder, sys.argv[2])
+    elif failed := failures(folder, sys.argv[2:] or list(RECORDINGS)):
+        sys.exit(f"These recordings failed: {', '.join(failed)}.")

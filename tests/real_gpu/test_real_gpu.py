@@ -1,5 +1,7 @@
 """The simulation beside the real card. `make test-gpu` runs these on a machine that has one."""
 
+import os
+
 import pytest
 from command import EXAMPLES
 
@@ -24,7 +26,8 @@ def test_simulated_and_measured_agree(runner, name):
     target = EXAMPLES / f"{name}.py"
     measured = verdict(runner, target, device="cuda")
     real = measured.fit
-    simulated = verdict(runner, target, gpu=measured.record.findings.device).fit
+    card = os.environ.get("TRAINPROBE_CARD") or measured.record.findings.device
+    simulated = verdict(runner, target, gpu=card).fit
     print(name, "measured", real.breakdown_bytes, "simulated", simulated.breakdown_bytes)
     assert real.verdict == simulated.verdict == "fits"
     assert simulated.peak_allocated_bytes == pytest.approx(real.peak_allocated_bytes, rel=0.05)

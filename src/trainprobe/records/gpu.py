@@ -1,7 +1,7 @@
 """The description of a GPU."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class OperatorTime(NamedTuple):
@@ -54,3 +54,6 @@ class Gpu:
     # From `trainprobe calibrate`.
     timings: tuple[OperatorTime, ...] = ()
     workspaces: tuple[Workspace, ...] = ()
+
+    platform: Literal["cuda", "rocm", "mps"] = "cuda"
+    count: int = 1  # of such cards that one process sees

@@ -1,6 +1,7 @@
 """The environment of a worker, in which only the trial's own device can be seen."""
 
 import os
+import sys
 from collections.abc import Mapping
 
 from trainprobe.errors import UsageError
@@ -24,9 +25,12 @@ def worker_environment(device: str | None, inherited: Mapping[str, str]) -> dict
         else:
             environment[_CUDA] = _select(device, _CUDA, inherited)
         return environment
-    environment[_CUDA] = ""
+    # On Windows an empty variable is no variable, and hides nothing.
+    environment[_CUDA] = "-1" if sys.platform == "win32" else ""
     if _HIP in inherited:
-        environment[_HIP] = ""
+        environment[_HIP] = environment[_CUDA]
+    if sys.platform == "darwin":  # or a forked loader worker is ended at its first framework call
+        environment["OBJC_DISABLE_INITIALIZE_FORK_SAFETY"] = "YES"
     if device is not None and kind == "xpu":
         environment[_XPU] = _select(device, _XPU, inherited)
     else:

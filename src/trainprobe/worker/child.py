@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
 from trainprobe.worker.channel import Channel, Request, notify
-from trainprobe.worker.launch.sources import starting_folder
+from trainprobe.worker.launch.sources import early_variables, starting_folder
 from trainprobe.worker.protect import guard
 from trainprobe.worker.protect.mounts import parse_mounts
 
@@ -33,6 +33,8 @@ def run(request: Request, prepared: bool) -> NoReturn:
     try:
         _enter(request)
         if not prepared:
+            if request.trial.device not in (None, "cpu"):  # torch reads these as it is imported
+                os.environ.update(early_variables(request.trial.target))
             prepare(request.trial)
         module, _, name = request.trial.task.entry.partition(":")
         task = getattr(importlib.import_module(module), name)

@@ -7,7 +7,7 @@ import pytest
 
 from trainprobe.errors import UsageError
 from trainprobe.gpu import catalogue
-from trainprobe.gpu.catalogue.cards import all_gpus, find_gpu, find_gpus
+from trainprobe.gpu.catalogue.cards import all_gpus, find_gpu, find_gpus, other_gpus
 from trainprobe.records.gpu import Gpu
 from trainprobe.units import format_size
 from trainprobe.userfiles import read_toml
@@ -30,7 +30,11 @@ def test_promised_names_exist() -> None:
     assert format_size(find_gpu("t4").memory_bytes) == "14.56 GiB"
 
 
-@pytest.mark.parametrize("gpu", all_gpus(), ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize(
+    "gpu",
+    [*all_gpus(), *(g for g in other_gpus() if g.platform == "cuda")],
+    ids=lambda gpu: gpu.name,
+)
 def test_card_is_complete_and_consistent(gpu: Gpu) -> None:
     assert find_gpu(gpu.title) == find_gpu(gpu.name.upper()) == gpu
     assert (gpu.fp16_tflops is not None) == (gpu.capability >= (7, 0))
@@ -44,7 +48,8 @@ def test_card_is_complete_and_consistent(gpu: Gpu) -> None:
 
 
 def test_figures_have_sources_and_estimates_are_marked() -> None:
-    for table in read_toml(Path(catalogue.__file__).with_name("gpus.toml"))["gpu"]:
+    files = Path(catalogue.__file__).parent.glob("*.toml")
+    for table in (table for file in files for table in read_toml(file)["gpu"]):
         assert all(table["sources"][key] for key in ("memory", "context", "rest"))
     assert "context_bytes" in find_gpu("p100").estimated
     assert "context_bytes" not in find_gpu("t4").estimated
@@ -62,6 +67,10 @@ def test_figures_have_sources_and_estimates_are_marked() -> None:
         ("NVIDIA A100 80GB PCIe", "a100-pcie-80gb"),
         ("H100 SXM", "h100"),
         ("A10G", "a10g"),
+        ("RTX 4090 (laptop)", "rtx4090-laptop"),
+        ("1080 Ti", "gtx1080ti"),
+        ("Apple M2 Max", "m2-max"),
+        ("AMD Instinct MI300X", "mi300x"),
     ],
 )
 def test_spellings(typed: str, name: str) -> None:
@@ -74,10 +83,9 @@ def test_spellings(typed: str, name: str) -> None:
         ("a100", "ambiguous.*a100-40gb, a100-80gb"),
         ("Tesla V100", "ambiguous.*v100-16gb, v100-32gb"),
         ("t5", "Did you mean t4"),
-        ("rtx4080", "Unknown.*rtx4090"),
-        ("rtx2080", "Unknown.*rtx2080ti"),
+        ("rtx4095", "Unknown.*rtx4090"),
+        ("rtx2050", "Unknown"),
         ("RTX 3060 (8GB)", "Unknown"),
-        ("RTX 4090 (laptop)", "Unknown"),
         ("nvidia", "Unknown"),
         ("missing.toml", "Cannot read missing.toml"),
         (" , ", "No GPU"),

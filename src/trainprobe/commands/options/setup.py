@@ -11,9 +11,10 @@ import cloudpickle
 
 from trainprobe.commands.options.worlds import launched_counts, make_worlds, parallel_target
 from trainprobe.errors import UsageError
-from trainprobe.gpu.catalogue.cards import find_gpus
+from trainprobe.gpu.catalogue.cards import find_gpus, usable_bytes
 from trainprobe.gpu.catalogue.local import local_accelerator, local_count
 from trainprobe.job import Job
+from trainprobe.records.gpu import Gpu
 from trainprobe.records.options import Options, Settings
 from trainprobe.records.trial import Target, Trial
 from trainprobe.records.world import World
@@ -70,7 +71,7 @@ class Where(Options):
         if device := self._device() if self.gpu is None else None:
             return self._in_worlds(replace(trial, device=device))
         gpus = find_gpus(COMMON_GPUS if self.gpu is None else self.gpu)
-        return [each for gpu in gpus for each in self._in_worlds(replace(trial, gpu=gpu))]
+        return [each for gpu in gpus for each in self._in_worlds(_on_card(trial, gpu))]
 
     def _in_worlds(self, trial: Trial) -> list[Trial]:
         launcher = trial.target.launcher
@@ -78,6 +79,8 @@ class Where(Options):
         if launcher and not launcher.nproc and trial.device == "cuda":
             cards = listed_cards(trial.target.environment) or local_count()
         nproc, nodes = launched_counts(launcher, self.nproc, self.nodes, cards)
+        if nproc is not None and trial.disguise == "mps":
+            raise UsageError("A Mac has one GPU, and no ranks. Leave out --nproc or the launcher.")
         target = parallel_target(trial.target, nproc is not None)
         worlds = make_worlds(nproc, nodes, self.ranks, self.network, trial.device is None)
         return [replace(trial, target=target, world=world) for world in worlds]
@@ -103,6 +106,12 @@ class Alone(Where):
             return [replace(trial, target=parallel_target(trial.target, False))]
         variables = {**trial.environment, **World().environment(), "MASTER_PORT": "0"}
         return [replace(trial, environment=variables)]
+
+
+def _on_card(trial: Trial, gpu: Gpu) -> Trial:
+    memory = trial.memory_bytes and usable_bytes(gpu, trial.memory_bytes)
+    disguise = "mps" if gpu.platform == "mps" else "cuda"
+    return replace(trial, gpu=gpu, memory_bytes=memory, disguise=disguise)
 
 
 def _words(line: str, posix: bool = True) -> list[str]:

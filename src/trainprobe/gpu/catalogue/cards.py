@@ -16,14 +16,29 @@ from trainprobe.records.gpu import Gpu
 from trainprobe.userfiles import read_toml
 
 _SCHEMA = 1
-_CATALOGUE = Path(__file__).with_name("gpus.toml")
+_FILES = ("gpus.toml", "geforce.toml", "others.toml")
 # Vendor and brand words, size units, and a remark that the card was inferred from a log.
-_NOISE = re.compile(r"nvidia|tesla|geforce|quadro|rtx|(?<=\d)\s*gi?b|\([^()]*inferred\)")
+_NOISE = re.compile(
+    r"nvidia|tesla|geforce|quadro|[rg]tx|amd|instinct|radeon|apple|gpu"
+    r"|(?<=\d)\s*gi?b|\([^()]*inferred\)"
+)
 
 
 def all_gpus() -> list[Gpu]:
-    """Every card in the catalogue, in its order."""
-    return list(dict.fromkeys(_index().values()))
+    """NVIDIA's cards for servers and desktops, in the catalogue's order."""
+    return [gpu for file in _FILES[:-1] for gpu, _ in _read(file)]
+
+
+def other_gpus() -> list[Gpu]:
+    """Laptop parts, and AMD's and Apple's."""
+    return [gpu for gpu, _ in _read(_FILES[-1])]
+
+
+def usable_bytes(gpu: Gpu, memory: int) -> int:
+    """What --memory leaves the GPU. On a Mac it is the machine's, and Metal advises a share."""
+    if gpu.platform != "mps":
+        return memory
+    return memory * 3 // 4 if memory >= 36 * 10**9 else memory * 2 // 3
 
 
 def find_gpu(name_or_path: str) -> Gpu:
@@ -63,17 +78,25 @@ def _key(name: str) -> str:
 
 
 @cache
-def _index() -> dict[str, Gpu]:
-    """Every spelling of every card."""
-    index: dict[str, Gpu] = {}
-    for table in read_toml(_CATALOGUE)["gpu"]:
+def _read(file: str) -> list[tuple[Gpu, list[str]]]:
+    """Each card with its aliases."""
+    cards = []
+    for table in read_toml(Path(__file__).with_name(file))["gpu"]:
         aliases, sources = table.pop("aliases", []), table.pop("sources")
         gpu = describe_gpu(table, table["name"])
         guessed = [field_of(key) for key, text in sources.items() if text.startswith("estimate")]
-        gpu = replace(gpu, estimated=(*guessed, "link_latency_seconds"))
+        cards.append((replace(gpu, estimated=(*guessed, "link_latency_seconds")), aliases))
+    return cards
+
+
+@cache
+def _index() -> dict[str, Gpu]:
+    """Every spelling of every card."""
+    index: dict[str, Gpu] = {}
+    for gpu, aliases in (card for file in _FILES for card in _read(file)):
         for spelling in (gpu.name, gpu.title, *aliases):
             if index.setdefault(_key(spelling), gpu) is not gpu:
-                raise ValueError(f"{_CATALOGUE.name} uses {spelling!r} for two cards")
+                raise ValueError(f"The catalogue uses {spelling!r} for two cards")
     return index
 
 

@@ -46,6 +46,12 @@ def _capability(value: object) -> tuple[int, int]:
     return major, minor
 
 
+def _platform(value: object) -> object:
+    if value not in ("cuda", "rocm", "mps"):
+        raise UsageError(f"{value!r} is not cuda, rocm or mps.")
+    return value
+
+
 def _rate(value: object) -> float:
     match = re.fullmatch(r"(.+)/\s*s", str(value).strip(), re.IGNORECASE)
     if match is None or not (rate := parse_size(match[1])):
@@ -78,6 +84,7 @@ _KEYS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "link_bandwidth": ("link_bytes_per_second", _rate),
     "link_latency": ("link_latency_seconds", _latency),
     "pcie_bandwidth": ("pcie_bytes_per_second", _rate),
+    "platform": ("platform", _platform),
     "timings": ("timings", read_timings),
     "workspaces": ("workspaces", read_workspaces),
 }

@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import pickle
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -52,16 +53,22 @@ def _idle_backend(store: Any, rank: int, size: int, timeout: Any) -> Any:
     return getattr(fake, "_create_internal", fake)(rank, size)
 
 
-class _LocalStore(dist.HashStore if dist.is_available() else object):  # type: ignore[misc]
+_Store: Any = getattr(dist, "HashStore", None) or getattr(dist, "FileStore", object)
+
+
+class _LocalStore(_Store):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
+        if hasattr(dist, "HashStore"):
+            super().__init__()
+        else:  # Windows
+            super().__init__(os.path.join(tempfile.mkdtemp(), "store"))
 
 
 def _rendezvous(url: str, rank: int = -1, size: int = -1, **options: Any) -> Iterator[Any]:
     if min(rank, size) < 0 and not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         raise ValueError("init_process_group needs the environment variables RANK and WORLD_SIZE")
     rank = int(os.environ["RANK"]) if rank < 0 else rank
-    yield dist.HashStore(), rank, int(os.environ["WORLD_SIZE"]) if size < 0 else size
+    yield _LocalStore(), rank, int(os.environ["WORLD_SIZE"]) if size < 0 else size
 
 
 def _standing_in(create: Callable[..., Any]) -> Callable[..., Any]:

@@ -69,6 +69,27 @@ def parse_target_source(target: Target) -> list[ast.Module] | None:
     return None if None in trees else [tree for tree in trees if tree is not None]
 
 
+def early_variables(target: Target) -> dict[str, str]:
+    """The constants that the program puts into os.environ before it imports torch."""
+    found: dict[str, str] = {}
+    for node in (node for tree in parse_target_source(target) or [] for node in tree.body):
+        match node:
+            case ast.Import() | ast.ImportFrom() if "torch" in ast.unparse(node):
+                break
+            case ast.Assign(
+                targets=[ast.Subscript(value=owner, slice=ast.Constant(value=str(name)))],
+                value=ast.Constant(value=str(text)),
+            ) if ast.unparse(owner).endswith("environ"):
+                found[name] = text
+            case ast.Expr(
+                value=ast.Call(
+                    func=call, args=[ast.Constant(value=str(name)), ast.Constant(value=str(text))]
+                )
+            ) if ast.unparse(call).endswith("environ.setdefault"):
+                found.setdefault(name, os.environ.get(name, text))
+    return found
+
+
 def parse_file(path: str) -> ast.Module | None:
     try:
         with open(path, "rb") as file:

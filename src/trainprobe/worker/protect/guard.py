@@ -1,6 +1,7 @@
 """Keep a script's writes, renames and deletions away from the user's files."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import site
@@ -18,6 +19,7 @@ from trainprobe.worker.protect.shadow import Shadow
 LAYERS = ("overlay", "redirect", "landlock")
 _SHADOW = "files"
 _POINTS = "mount-points"
+_SHORT, _LONGEST_TEMPORARY = "/tmp", 64
 
 
 @dataclass
@@ -70,6 +72,7 @@ def activate(scratch: Path, *, keep: Sequence[Path] = (), mounts: Mounts | None 
     writable = [root, *map(os.path.realpath, keep), *places.download_caches()]
     mounts = mounts or {}
     Path(root, _POINTS).write_bytes(b"\0".join(map(os.fsencode, mounts)))
+    temporary = _short_name(os.path.join(root, "tmp"))
     view = overlay.activate(root, writable, mounts) if "overlay" in allowed else None
     unmade = {} if view else mounts
     redirects = bool(unmade) or ("redirect" in allowed and (view is None or bool(view.gaps)))
@@ -77,7 +80,7 @@ def activate(scratch: Path, *, keep: Sequence[Path] = (), mounts: Mounts | None 
     if not (view or redirects or locked):
         raise UsageError("This system has none of the layers in TRAINPROBE_PROTECTION. Unset it.")
     if not view or not places.inside(os.path.realpath(tempfile.gettempdir()), view.covered):
-        redirect.divert_temporary_files(os.path.join(root, "tmp"))
+        redirect.divert_temporary_files(temporary)
     startup = tempfile.mkdtemp(prefix="startup-", dir=root)
     overlaid, gaps = (view.covered, view.gaps) if view else ([], [])
     layer = PythonLayer(
@@ -86,6 +89,24 @@ def activate(scratch: Path, *, keep: Sequence[Path] = (), mounts: Mounts | None 
     children.write_startup(startup, asdict(layer))
     layer.install()
     return _describe(bool(view), redirects, locked)
+
+
+def _short_name(folder: str) -> str:
+    """Sockets are made in the temporary folder, and their paths hold only 104 bytes on a Mac."""
+    os.makedirs(folder, exist_ok=True)
+    if len(os.fsencode(folder)) <= _LONGEST_TEMPORARY or not _can_link():
+        return folder
+    if not os.path.islink(link := _link_to(folder)):
+        os.symlink(folder, link)
+    return link
+
+
+def _can_link() -> bool:
+    return os.name == "posix" and os.access(_SHORT, os.W_OK)
+
+
+def _link_to(folder: str) -> str:
+    return f"{_SHORT}/trainprobe-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}"
 
 
 def _describe(overlaid: bool, redirects: bool, locked: bool) -> str:
@@ -113,6 +134,8 @@ def remove(scratch: Path) -> None:
                 with contextlib.suppress(OSError):
                     os.chmod(path, stat.S_IRWXU)
     _keep_library_bytecode(scratch)
+    with contextlib.suppress(OSError):
+        os.unlink(_link_to(os.path.join(os.path.realpath(scratch), "tmp")))
     shutil.rmtree(scratch, onerror=_delete_read_only)
 
 

@@ -42,8 +42,8 @@ def install(shadow: Shadow) -> None:
 
 def divert_temporary_files(folder: str) -> None:
     """Compilers and sockets need a temporary folder that is real."""
-    os.makedirs(folder, exist_ok=True)
-    os.environ["TMPDIR"] = tempfile.tempdir = folder
+    tempfile.tempdir = folder
+    os.environ.update(dict.fromkeys(["TMPDIR", *["TEMP", "TMP"] * (os.name == "nt")], folder))
     for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR"):
         os.environ[name] = os.path.join(folder, name.lower())
 
