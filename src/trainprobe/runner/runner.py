@@ -126,8 +126,8 @@ class Runner:
         key = trial.device or f"virtual {trial.disguise}"
         server = self._servers.get(key)
         # Python and the libraries read some variables once, so a typed one needs a new server.
-        is_same = self._typed.get(key) == trial.target.environment
-        self._typed[key] = trial.target.environment
+        typed = {name: environment[name] for name in trial.target.environment}
+        is_same, self._typed[key] = self._typed.get(key) == typed, typed
         if server is not None:
             imported_too_much = plan.exact and not server.preloaded <= set(plan.statements)
             if server.status() is None and is_same and not imported_too_much:

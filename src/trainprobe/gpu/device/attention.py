@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend
 
 from trainprobe.gpu.device import backend
 from trainprobe.gpu.device.card import card
@@ -14,6 +15,9 @@ from trainprobe.gpu.device.card import card
 aten = torch.ops.aten
 _NARROW = (torch.float16, torch.bfloat16)
 _RELEASE = torch.torch_version.TorchVersion(torch.__version__)
+_CUDNN_WITH_BUGS = 91500  # and those before it, which torch does not prefer
+_USUAL_ORDER = torch._C._get_sdp_priority_order()
+_orders: dict[str, list[int]] = {}  # by card
 
 
 @dataclass
@@ -43,6 +47,9 @@ class _Call:
 def install() -> None:
     backend.replace_composite("scaled_dot_product_attention", _attention)
     backends: Any = torch.backends.cuda
+    native: Any = torch._C
+    native._get_sdp_priority_order = _priority
+    native._set_sdp_priority_order = lambda order: _orders.update({card.gpu.name: list(order)})
     backends.is_flash_attention_available = lambda: True
     for name, objection in (("flash", _not_flash), ("efficient", _not_efficient)):
         setattr(backends, f"can_use_{name}_attention", _asker(objection))
@@ -66,11 +73,17 @@ def _attention(*args: Any, **kwargs: Any) -> torch.Tensor:
     if call.attn_mask is not None and call.attn_mask.dtype == torch.bool:
         zero = call.query.new_zeros(())
         call.attn_mask = torch.where(call.attn_mask, zero, zero - math.inf)
-    kernels = [(_not_flash, _flash), (_not_efficient, _efficient)]
-    if _cudnn_goes_first():
-        kernels.insert(0, (_not_cudnn, _cudnn))
-    elif not torch.backends.cuda.math_sdp_enabled():
-        kernels.append((_not_cudnn, _cudnn))
+    order = [SDPBackend(number).name for number in _priority()]
+    if "MATH" in order and torch.backends.cuda.math_sdp_enabled():
+        order = order[: order.index("MATH")]
+    if not order:
+        return _math(call)
+    fused = {
+        "FLASH_ATTENTION": (_not_flash, _flash),
+        "EFFICIENT_ATTENTION": (_not_efficient, _efficient),
+        "CUDNN_ATTENTION": (_not_cudnn, _cudnn),
+    }
+    kernels = [fused[name] for name in order if name in fused]
     if not (reason := _not_fusable(call)):
         for objection, kernel in kernels:
             if not objection(call):
@@ -86,9 +99,19 @@ def _attention(*args: Any, **kwargs: Any) -> torch.Tensor:
     return _math(call)
 
 
+def _priority() -> list[int]:
+    """The order that sdpa_kernel(..., set_priority=True) has set, or else torch's for the card."""
+    if card.gpu.name in _orders:
+        return _orders[card.gpu.name]
+    first = SDPBackend.CUDNN_ATTENTION.value if _cudnn_goes_first() else None
+    return sorted(_USUAL_ORDER, key=lambda number: number != first)
+
+
 def _cudnn_goes_first() -> bool:
     held_back = os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "1"
-    return card.gpu.capability[0] in (9, 10) and not held_back
+    major, minor = card.gpu.capability
+    suits = card.gpu.platform == "cuda" and major in (9, 10) and minor in (0, 3)
+    return suits and (torch.backends.cudnn.version() or 0) > _CUDNN_WITH_BUGS and not held_back
 
 
 def _not_fusable(call: _Call) -> str:
