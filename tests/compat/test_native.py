@@ -1,4 +1,4 @@
-"""Native CUDA code gives `unknown` and its name, however the program copes with its absence."""
+"""Native CUDA code with no stand-in gives `unknown` and its name."""
 
 import importlib.util
 
@@ -11,65 +11,34 @@ TRAIN = """
         fused(model(torch.ones(4, 8, device="cuda"))).sum().backward()
         optimizer.step()
 """
-PACKAGES = ["bitsandbytes", "flash_attn", "deepspeed"]
-STAND_IN = """
-    import torch
-    torch.ones(1, device="cuda") + 1  # trying the device while being imported is no use of it
-    def fused(x):
-        return x * 2
-"""
 
 
-def assert_unknown(fit, name):
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("from xformers import fused", "xformers"),
+        ("from flash_attn.layers.rotary import fused", "flash_attn.layers"),
+        ("from flash_attn import flash_attn_with_kvcache as fused", "flash_attn_with_kvcache"),
+    ],
+)
+def test_what_has_no_stand_in(probe, script, source, name):
+    if importlib.util.find_spec(name.partition(".")[0]):
+        pytest.skip(f"{name} is installed")
+    fit = probe(script(f"import torch\n{source}\n", TRAIN)).fit
     assert fit.verdict == "unknown" and name in fit.reason and "--device" in fit.reason, fit.reason
 
 
-@pytest.mark.parametrize("name", PACKAGES)
-def test_not_installed(probe, script, name):
-    if importlib.util.find_spec(name):
-        pytest.skip(f"{name} is installed")
-    assert_unknown(probe(script(f"import torch\nfrom {name} import fused\n", TRAIN)).fit, name)
-
-
-@pytest.mark.parametrize("name", PACKAGES)
-def test_installed_with_a_fallback(probe, script, name):
-    script(STAND_IN, name=f"{name}.py")
-    assert_unknown(probe(script(f"import torch\nfrom {name} import fused\n", TRAIN)).fit, name)
-
-
-def test_imported_and_never_used(probe, script):
-    script(STAND_IN, name="bitsandbytes.py")
-    fit = probe(script("import torch, bitsandbytes\nfused = torch.relu\n", TRAIN)).fit
-    assert fit.verdict == "fits"
-
-
-@pytest.mark.usefixtures("project")
-@pytest.mark.parametrize(
-    ("flags", "name"),
-    [("--optim adamw_bnb_8bit", "bitsandbytes"), ("--attention flash_attention_2", "flash_attn")],
-)
-def test_asked_for_through_transformers(probe, flags, name):
-    assert_unknown(probe(f"hf_language_model.py {flags}").fit, name)
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-def test_a_triton_kernel_whose_failure_is_caught(probe, script):
-    kernel = """
-        import torch, triton, triton.language as tl
-
-        @triton.autotune([triton.Config({}, num_warps=n) for n in (2, 4)], key=[])
-        @triton.jit
-        def double(pointer):
-            tl.store(pointer, tl.load(pointer) * 2)
-
-        def fused(x):
-            try:
-                double[(1,)](x)
-                return x
-            except Exception:
-                return x * 2
+@pytest.mark.skipif(bool(importlib.util.find_spec("flash_attn")), reason="flash-attn is installed")
+def test_a_program_that_can_do_without_flash_attention_does(probe, script):
+    search = """
+        import importlib.util, torch
+        assert importlib.util.find_spec("flash_attn") is None
+        try:
+            from flash_attn import flash_attn_func as fused
+        except ImportError:
+            fused = torch.relu
     """
-    assert_unknown(probe(script(kernel, TRAIN)).fit, "the Triton kernel double")
+    assert probe(script(search, TRAIN)).fit.verdict == "fits"
 
 
 def test_an_operator_with_a_fake_kernel_just_works(probe, script):

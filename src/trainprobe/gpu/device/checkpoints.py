@@ -18,7 +18,7 @@ _WORTH_IT = 1 << 26  # bytes in a file, below which it is simply read or written
 _DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
     "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8,
-    "U8": torch.uint8, "BOOL": torch.bool,
+    "U8": torch.uint8, "BOOL": torch.bool, "F8_E4M3": torch.float8_e4m3fn,
 }  # fmt: skip
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
@@ -129,7 +129,8 @@ class _Unread:
 
     def _hollow_or(self, index: Any, read: Callable[[], torch.Tensor]) -> torch.Tensor:
         shape, dtype = self._real.get_shape(), _DTYPES.get(self._real.get_dtype())
-        if dtype is None or not hollow.is_large(shape, dtype):
+        packed = dtype in (torch.uint8, torch.int8)  # a quantised weight
+        if dtype is None or not hollow.is_large(shape, torch.float16 if packed else dtype):
             return read()
         return hollow.like(torch.empty(shape, dtype=dtype, device="meta")[index].contiguous())
 

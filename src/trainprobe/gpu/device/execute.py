@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.gpu.device import ends, host, native, plans, recipes, values, workspace
+from trainprobe.gpu.device import ends, host, plans, recipes, values, workspace
 from trainprobe.gpu.device.backend import Op, on_cpu_kernel
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.ledger import Held
@@ -28,8 +28,6 @@ _VALUE_TAGS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 def execute(op: Op, *args: Any, **kwargs: Any) -> Any:
     if op.is_view:
         return on_cpu_kernel(op, *args, **kwargs)
-    if native.imported:
-        native.check_callers()
     known = plans.operation(op)
     for position in known.numbers:
         if position < len(args) and type(args[position]) in _NUMBERS:

@@ -23,6 +23,14 @@ from trainprobe.gpu.device import (
     tooling,
 )
 from trainprobe.gpu.device.card import card
+from trainprobe.gpu.libraries.stand_ins import (
+    bitsandbytes,
+    deepspeed,
+    flash_attn,
+    float8,
+    hub_kernels,
+    triton,
+)
 from trainprobe.records.gpu import Gpu
 
 # Read before the disguise replaces them: the architectures that this build has kernels for.
@@ -49,3 +57,5 @@ def install(gpu: Gpu, memory: int | None = None, capped: bool = True, real: bool
     distributed.install()
     for part in (sparse, tooling):
         part.install()
+    for library in (triton, bitsandbytes, flash_attn, hub_kernels, deepspeed, float8):
+        library.install()

@@ -8,13 +8,15 @@ import torch
 from trainprobe.gpu.device import native
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.install import BUILD_ARCHITECTURES
+from trainprobe.gpu.libraries.stand_ins import triton
 from trainprobe.gpu.operators.products import PRODUCTS
 
 _NATIVE_EXTENSIONS = (
-    "bitsandbytes", "flash_attn", "triton", "deepspeed", "xformers", "apex", "transformer_engine",
-    "cupy", "mamba_ssm", "causal_conv1d", "liger_kernel", "unsloth", "vllm", "pynvml",
+    "xformers", "apex", "transformer_engine", "cupy", "mamba_ssm", "causal_conv1d", "unsloth",
+    "vllm", "pynvml", "flash_attn_2_cuda", "flash_attn_3",
 )  # fmt: skip
 _DRIVER = ("no NVIDIA driver", "CUDA driver version", "not compiled with CUDA", "No CUDA GPUs")
+_UNSERVED = re.compile(r"triton$|flash_attn\.\S+")  # neither can be had on every system
 _NO_KERNEL = re.compile(r"Could not run '(\S+)' with arguments from the '(\w*)PrivateUse1'")
 
 
@@ -27,6 +29,8 @@ def obstacle(error: BaseException | None) -> str:
     text = str(error)
     if extension := _extension(error):
         return native.reason(extension)
+    if isinstance(error, ImportError) and (missing := _UNSERVED.match(error.name or "")):
+        return f"it needs {missing[0]}, which is not installed here"
     if match := _NO_KERNEL.search(text):
         return f"{match[1]} on {match[2].lower() or 'dense'} tensors is not modelled"
     if "privateuse" in text.lower() or any(sign in text for sign in _DRIVER):
@@ -42,13 +46,11 @@ def _extension(error: BaseException) -> str:
         packages |= {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames}
         if isinstance(link, ImportError):
             packages |= set(re.findall(r"\w+", str(link).lower().replace("-", "_")))
-        if re.search(r"flash.?att(n|ention)", str(link), re.IGNORECASE):
-            packages.add("flash_attn")
     return next((name for name in _NATIVE_EXTENSIONS if name in packages), "")
 
 
 def card_warnings() -> list[str]:
-    gpu, found = card.gpu, []
+    gpu, found = card.gpu, triton.absence()
     if card.kind != "cuda":
         return []
     if gpu.capability < (8, 0) and _multiplies_in("bfloat16"):

@@ -16,16 +16,14 @@ import torch
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.tensors import is_virtual
 from trainprobe.gpu.nested import leaves
-from trainprobe.when_imported import when_imported
 
-# Without a GPU these fall back on plain operators, whose memory is not that of the real run.
-_NEVER_SIMULATED = ("bitsandbytes", "deepspeed", "flash_attn")
 _FOREIGN_CALLS = {"ctypes", "c_void_p"}
 _COPIES_FIRST = "torch.export.pt2_archive._package"  # it only asks if a pointer is null
 _LINKS_TO_TORCH = (b"libc10", b"c10.dll")
 _HEADER_BYTES = 32 << 20
 
-imported: set[str] = set()
+# Packages whose native code has a stand-in, which hears of the tensor behind each pointer.
+pointer_takers: dict[str, Callable[[int, torch.Tensor], None]] = {}
 
 
 def reason(name: str) -> str:
@@ -33,42 +31,12 @@ def reason(name: str) -> str:
 
 
 def install() -> None:
-    for name in _NEVER_SIMULATED:
-        when_imported(name, lambda module: imported.add(module.__name__))
-    when_imported("triton.runtime.jit", _refuse_launches)
     _guard_pointers()
     _guard_extensions()
 
 
-def check_callers() -> None:
-    """Refuse an operator that one of those packages runs, unless it is only being imported."""
-    found = ""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if (package := _package(frame)) in imported:
-            if frame.f_code.co_name == "<module>":
-                return
-            found = package
-        frame = frame.f_back
-    if found:
-        raise card.refuse(reason(found))
-
-
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-def _refuse_launches(jit: Any) -> None:
-    def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        while not hasattr(kernel, "__name__") and hasattr(kernel, "fn"):  # an autotuner
-            kernel = kernel.fn
-        name = getattr(kernel, "__name__", "")
-        owner = str(getattr(kernel, "__module__", "")).partition(".")[0]
-        origin = "" if owner in ("__main__", "triton") else f" from {owner}"
-        raise card.refuse(reason(f"the Triton kernel {name}{origin}"))
-
-    jit.KernelInterface.__getitem__ = lambda kernel, grid: functools.partial(launch, kernel)
-    jit.JITFunction.run = launch
 
 
 def _guard_pointers() -> None:
@@ -78,12 +46,11 @@ def _guard_pointers() -> None:
 
     def guarded_data_ptr(tensor: torch.Tensor) -> int:
         caller = sys._getframe(1)
-        if (imported or _FOREIGN_CALLS.intersection(caller.f_code.co_names)) and is_virtual(tensor):
-            check_callers()
-            is_harmless = caller.f_globals.get("__name__") == _COPIES_FIRST
-            if _FOREIGN_CALLS.intersection(caller.f_code.co_names) and not is_harmless:
-                package = _package(caller)
-                raise card.refuse(reason("ctypes" if package == "__main__" else package))
+        if (taker := pointer_takers.get(_package(caller))) and is_virtual(tensor):
+            taker(data_ptr(tensor), tensor)
+        elif _FOREIGN_CALLS.intersection(caller.f_code.co_names) and is_virtual(tensor):
+            package = _package(caller)
+            raise card.refuse(reason("ctypes" if package == "__main__" else package))
         return data_ptr(tensor)
 
     def guarded_export(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

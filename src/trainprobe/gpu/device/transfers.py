@@ -98,7 +98,7 @@ def _upload(target: torch.Tensor, source: torch.Tensor) -> None:
         is_weight = isinstance(source, torch.nn.Parameter) or target.requires_grad
         limit = 0 if hollow.is_hollow(source) else hollow.LARGE if is_weight else _KEPT_DATA
     else:
-        limit = values.LIMIT
+        limit = 0 if hollow.is_hollow(source) else values.LIMIT
     if not card.real and source.numel() > limit:
         torch.broadcast_shapes(target.shape, source.shape)
         values.forget(target)

@@ -15,7 +15,7 @@ from trainprobe.units import round_up
 
 PRODUCTS = aten("""
     mm bmm mv dot vdot addmm addmm_ addbmm addbmm_ baddbmm baddbmm_ addmv addmv_
-    _addmm_activation _grouped_mm _scaled_mm _int_mm
+    _addmm_activation _grouped_mm _scaled_mm _scaled_mm_v2 _scaled_grouped_mm _int_mm
 """)
 _AFFORDABLE = 1 << 25  # multiply-adds
 # Tiles of the output that the libraries choose from, each with its cost per element.
@@ -40,10 +40,14 @@ def _grouped_shape(a: Arguments) -> Any:
     return left.new_empty(shape, dtype=a.get("out_dtype") or left.dtype)
 
 
+def _operands(call: Operator) -> list[TensorSpec]:
+    """The two that are multiplied. A bias comes before them, and scales and offsets after."""
+    return inputs(call)[1:3] if "add" in call.name else inputs(call)[:2]
+
+
 def _opaque(call: Operator) -> bool:
     """By arithmetic, not size: thin products move coordinates, and shapes depend on those."""
-    right = [t for t in inputs(call) if t.shape][-1]  # an fp8 product's scales may be numbers
-    return count(call.outputs[0]) * right.shape[-2:][0] > _AFFORDABLE
+    return count(call.outputs[0]) * _operands(call)[1].shape[-2:][0] > _AFFORDABLE
 
 
 def _scratch(call: Operator) -> Scratch:
@@ -56,8 +60,7 @@ def _scratch(call: Operator) -> Scratch:
         by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
         return by_rows or ((down == 1 or rows == 1) and (across >= rows or columns == 1))
 
-    operands = [v for k, v in call.arguments.items() if isinstance(v, TensorSpec) and k != "out"]
-    return Scratch(workspaces=tuple(nbytes(t) for t in operands[-2:] if not usable(t)), blas=True)
+    return Scratch(workspaces=tuple(nbytes(t) for t in _operands(call) if not usable(t)), blas=True)
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -92,8 +95,7 @@ def product(batch: int, m: int, n: int, k: int, like: TensorSpec, setting: Setti
 
 
 def _time(call: Operator, setting: Setting) -> list[Kernel]:
-    tensors = inputs(call)
-    left, right = tensors[1:3] if "add" in call.name else tensors[:2]
+    left, right = _operands(call)
     m, k = (1, *left.shape)[-2:]
     n = right.shape[-1] if len(right.shape) > 1 else 1
     batch = math.prod(left.shape[:-2])

@@ -14,7 +14,7 @@ class Kernel(NamedTuple):
     bytes: float  # read and written
     elements: float = 0.0  # that take ordinary instructions: indexing, conversion, exponentials
     flops: float = 0.0  # on the matrix unit, with padding and idle multiprocessors
-    unit: str = "fp32"  # fp64, fp32, tf32, fp16, bf16 or fp8
+    unit: str = "fp32"  # fp64, fp32, tf32, fp16, bf16, fp8 or int8
     useful_flops: float = 0.0
     launches: int = 1
 
@@ -35,6 +35,8 @@ class Setting(NamedTuple):
             return "fp16"
         if dtype == "bfloat16" and gpu.bf16_tflops:
             return "bf16"
-        if tensor.itemsize == 1 and gpu.fp16_tflops:
+        if dtype.startswith("float8") and gpu.fp16_tflops:
             return "fp8"
+        if tensor.itemsize == 1 and gpu.fp16_tflops and gpu.capability >= (7, 5):
+            return "int8"
         return "fp64" if tensor.itemsize >= 8 else "fp32"

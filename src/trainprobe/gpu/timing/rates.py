@@ -72,6 +72,7 @@ def peak_seconds(kernel: Kernel, gpu: Gpu) -> tuple[float, float, float]:
         "fp16": gpu.fp16_tflops,
         "bf16": gpu.bf16_tflops,
         "fp8": 2 * (gpu.fp16_tflops or 0),
+        "int8": (4 if _is_halved(gpu) else 2) * (gpu.fp16_tflops or 0),  # integers are not halved
     }.get(kernel.unit) or gpu.fp32_tflops
     instructions = gpu.fp32_tflops * 1e12 / 2 * 64 / design.lanes  # 64 lanes do integer work
     cached = 1 / (1 + (2 * kernel.bytes / gpu.l2_bytes) ** 2) if gpu.l2_bytes else 0.0
@@ -89,11 +90,14 @@ def powers(kind: str, unit: str, gpu: Gpu, autotuned: bool) -> tuple[Powers, Pow
     flops = {f"{kind}.flops": 1.0, f"{name}.{engine}": 1.0, f"device.throttled_{engine}": starved}
     elements = {f"{kind}.elements": 1.0, f"{name}.elements": 1.0, "device.throttled": starved}
     if engine == "tensor":  # at half rate, tensor cores are easy to keep busy
-        ratio = (gpu.fp16_tflops or math.inf) / (gpu.fp32_tflops or 1)
-        flops["device.half_rate"] = float(ratio < architecture(gpu).halved_below)
+        flops["device.half_rate"] = float(_is_halved(gpu) and unit != "int8")
     if "convolution" in kind:
         flops |= {f"{name}.convolution": 1.0, "device.untuned": float(not autotuned)}
     return flops, elements, {f"{kind}.bytes": 1.0, f"{name}.memory": 1.0}
+
+
+def _is_halved(gpu: Gpu) -> bool:
+    return (gpu.fp16_tflops or math.inf) / (gpu.fp32_tflops or 1) < architecture(gpu).halved_below
 
 
 def _starvation(gpu: Gpu) -> float:
