@@ -1,6 +1,8 @@
 """--no-weights: pretrained models keep their random initial values, and nothing is downloaded."""
 
 import functools
+import inspect
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ ASSUMPTION = (
     "Pretrained weights were not loaded. A Hugging Face model whose configuration states no dtype "
     "is taken to be stored in fp32."
 )
+_SPREAD = 0.02  # of the initial weights of most language models
 
 
 class _Nothing(dict[str, Any]):
@@ -55,3 +58,56 @@ def _skip_transformers(scratch: Path, modeling: Any) -> None:
     empty, header = scratch / "no-weights.safetensors", b'{"__metadata__":{"format":"pt"}}'
     empty.write_bytes(len(header).to_bytes(8, "little") + header)
     modeling._get_resolved_checkpoint_files = lambda *args, **kwargs: ([str(empty)], None)
+    when_imported("transformers.quantizers.base", _quantise_on_load)
+    _supply_weights_to_quantise(modeling.PreTrainedModel, [str(empty)])
+
+
+def _quantise_on_load(base: Any) -> None:
+    """A checkpoint that was published quantised is quantised afresh, where its method can be."""
+    build = base.HfQuantizer.__init__
+
+    @functools.wraps(build)
+    def __init__(quantizer: Any, *args: Any, **kwargs: Any) -> None:
+        build(quantizer, *args, **kwargs)
+        quantizer.pre_quantized = quantizer.pre_quantized and quantizer.requires_calibration
+
+    base.HfQuantizer.__init__ = __init__
+
+
+def _supply_weights_to_quantise(base: Any, empty: list[str]) -> None:
+    """transformers quantises only what it loads, and would leave missing weights in 16 bits."""
+    load = inspect.getattr_static(base, "_load_pretrained_model")
+
+    def loading(*args: Any, **kwargs: Any) -> Any:
+        at = next(i for i, arg in enumerate(args) if isinstance(arg, nn.Module))
+        model, given, files, *rest = args[at:]
+        config = rest[0] if rest else None
+        quantizer = kwargs.get("hf_quantizer") or getattr(config, "hf_quantizer", None)
+        if files == empty and quantizer is not None and not quantizer.pre_quantized:
+            given, files = _to_quantise(model, quantizer), None
+        return load.__func__(*args[:at], model, given, files, *rest, **kwargs)
+
+    base._load_pretrained_model = type(load)(loading)
+
+
+def _to_quantise(model: nn.Module, quantizer: Any) -> dict[str, torch.Tensor]:
+    def is_quantised(name: str, weight: nn.Parameter) -> bool:
+        ask = getattr(quantizer, "param_needs_quantization", None)  # from transformers 4.57
+        return ask(model, name) if ask else type(weight) is not nn.Parameter
+
+    weights = {}
+    for name, weight in model.named_parameters():
+        if is_quantised(name, weight):
+            owner = model.get_submodule(name.rpartition(".")[0])
+            turned = getattr(getattr(owner, "source_cls", None), "__name__", "") == "Conv1D"
+            weights[name] = _random(
+                weight.shape[:: -1 if turned else 1], getattr(model, "dtype", None)
+            )
+    return weights
+
+
+def _random(shape: Sequence[int], dtype: torch.dtype | None) -> torch.Tensor:
+    """Made as a layer's weight is, so that on the virtual GPU a large one takes no memory."""
+    layer = nn.Module()
+    layer.weight = nn.Parameter(torch.empty(*shape, dtype=dtype, device="cpu"), False)
+    return layer.weight.data.normal_(std=_SPREAD)
