@@ -49,3 +49,16 @@ def test_job_and_flags_do_not_import_torch():
         "import sys, trainprobe.job, trainprobe.worker.jobs.flags; sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("args", "complaint"),
+    [
+        ("--quantize nf4", "Add --lora"),
+        ("--generate 8 --checkpointing", "no effect with --generate"),
+        ("--optimizer adamw-8bit --optimizer-impl fused", "one implementation"),
+    ],
+)
+def test_fine_tuning_flags_that_clash(args, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        parse_flags(args.split(), "hf:gpt2")

@@ -13,6 +13,7 @@ from trainprobe.records.wording import nearest
 LIBRARIES = ("torchvision", "timm", "hf")
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp16-true", "bf16-true")
 OPTIMIZERS = ("adamw", "adam", "sgd", "sgd-momentum", "rmsprop", "adagrad", "adafactor")
+EIGHT_BIT_OPTIMIZERS = {"adamw-8bit": "AdamW8bit", "paged-adamw-8bit": "PagedAdamW8bit"}
 HF_TASKS = (
     "causal-lm",
     "masked-lm",
@@ -38,8 +39,12 @@ _ONLY_FOR = {
     "task": ("hf",),
     "labels": ("hf",),
     "attention": ("hf",),
+    "lora": ("hf",),
+    "quantize": ("hf",),
+    "generate": ("hf",),
+    "fused_loss": ("hf",),
 }
-_TRAINING_ONLY = ("optimizer", "optimizer_impl", "lr", "checkpointing", "accumulate")
+_TRAINING_ONLY = ("optimizer", "optimizer_impl", "lr", "checkpointing", "accumulate", "fused_loss")
 _UNFUSED = ("rmsprop", "adafactor")
 
 
@@ -67,6 +72,10 @@ class Flags:
     labels: int | None = None
     attention: str | None = None
     parallel: str | None = None
+    lora: int | None = None  # the adapters' rank
+    quantize: str | None = None
+    generate: int | None = None  # new tokens for each prompt
+    fused_loss: bool = False
 
 
 def library_of(name: str) -> str | None:
@@ -88,13 +97,22 @@ def parse_flags(args: Sequence[str], name: str) -> Flags:
         hint = nearest(extra[0].partition("=")[0], known) or f" It takes {', '.join(known)}."
         raise UsageError(f"{name} does not take {extra[0]}.{hint}")
     given = vars(parsed)
+    untrained = next((_spell(field) for field in ("generate", "inference") if field in given), "")
     for field in given:
         if field in _ONLY_FOR and library_of(name) not in _ONLY_FOR[field]:
             takers = ", ".join(f"{library}:" for library in _ONLY_FOR[field])
             raise UsageError(f"{_spell(field)} is only for {takers} targets, not for {name}.")
-        if field in _TRAINING_ONLY and given.get("inference"):
-            raise UsageError(f"{_spell(field)} has no effect with --inference. Drop one of them.")
+        if field in _TRAINING_ONLY and untrained:
+            raise UsageError(f"{_spell(field)} has no effect with {untrained}. Drop one of them.")
+    if "generate" in given:
+        given = {"inference": True, "steps": 2, **given}
     flags = Flags(**given)
+    if flags.quantize and not (flags.lora or flags.inference):
+        raise UsageError("Quantised weights cannot be trained. Add --lora 16, or --inference.")
+    if flags.quantize and flags.parallel == "fsdp":
+        raise UsageError("The built-in loop cannot shard quantised weights. Use --parallel ddp.")
+    if flags.optimizer_impl and flags.optimizer in EIGHT_BIT_OPTIMIZERS:
+        raise UsageError(f"{flags.optimizer} has one implementation. Drop --optimizer-impl.")
     if flags.optimizer_impl == "fused" and flags.optimizer in _UNFUSED:
         raise UsageError(f"torch has no fused {flags.optimizer}. Use --optimizer-impl foreach.")
     return flags
@@ -123,18 +141,20 @@ def _parser(name: str) -> tuple[_Parser, list[str]]:
         "--channels-last",
         "--cudnn-benchmark",
         "--pretrained",
+        "--fused-loss",
     )
     actions = [
-        *(add(flag, type=_count) for flag in counts),
+        *(add(flag, type=_count) for flag in (*counts, "--lora", "--generate")),
         add("--input", type=_shape),
         add("--precision", choices=PRECISIONS),
-        add("--optimizer", type=str.lower, choices=OPTIMIZERS),
+        add("--optimizer", type=str.lower, choices=(*OPTIMIZERS, *EIGHT_BIT_OPTIMIZERS)),
         add("--optimizer-impl", choices=("foreach", "fused", "for-loop")),
         add("--lr", type=_rate),
         add("--seed", type=_seed),
         add("--task", choices=HF_TASKS),
         add("--parallel", choices=("ddp", "fsdp")),
-        add("--attention", choices=("eager", "sdpa")),
+        add("--attention", choices=("eager", "sdpa", "flash_attention_2", "flash_attention_3")),
+        add("--quantize", choices=("nf4", "int8")),
         *(add(flag, action="store_true") for flag in switches),
     ]
     return parser, [action.option_strings[0] for action in actions]

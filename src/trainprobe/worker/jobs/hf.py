@@ -13,7 +13,10 @@ from trainprobe.errors import UsageError
 from trainprobe.job import Job
 from trainprobe.worker.jobs.flags import Flags, refuse
 from trainprobe.worker.jobs.hf_tasks import TASKS, Sampler, positions_after_padding
-from trainprobe.worker.jobs.training import WEIGHT_DTYPES
+from trainprobe.worker.jobs.hf_tuning import adapt
+from trainprobe.worker.jobs.training import AUTOCAST_DTYPES, WEIGHT_DTYPES
+
+_GENERATING = ("causal-lm", "seq2seq", "speech-seq2seq")
 
 
 def hf_job(name: str, flags: Flags) -> Job:
@@ -28,20 +31,41 @@ def hf_job(name: str, flags: Flags) -> Job:
     unused = {"seq_len", "input", "labels", "objects"} - set(task.flags)
     if task_name == "features":
         unused.add("input" if sampler.main_input == "input_ids" else "seq_len")
+    unused |= set() if task_name in _GENERATING else {"generate"}
     refuse(flags, sorted(unused), f"{name} with --task {task_name}")
     reads_text = "seq_len" not in unused
     if reads_text and task_name != "ctc":
         _check_length(name, sampler.length, sampler.longest)
+    if flags.generate:
+        _check_room(name, sampler, flags.generate)
     _adjust(config, task_name, flags)
 
     def model() -> nn.Module:
         built = _build(name, getattr(transformers, task.auto_class), config, flags)
         if sampler.main_input == "input_ids":
             _check_length(name, sampler.length, positions_after_padding(built))
-        return built
+        compute = (AUTOCAST_DTYPES | WEIGHT_DTYPES).get(flags.precision, torch.float32)
+        return adapt(built, task_name, flags, compute)
 
     tokenizer = partial(_load_tokenizer, name) if sampler.main_input == "input_ids" else None
-    return Job(model, partial(task.batch, sampler), tokenizer=tokenizer)
+    run = partial(_generate, flags.generate) if flags.generate else None
+    return Job(model, partial(task.batch, sampler), run, tokenizer=tokenizer)
+
+
+def _generate(tokens: int, model: Any, batch: dict[str, Any]) -> torch.Tensor:
+    """Greedy, and to the full length on a real device too."""
+    prompt = {key: batch[key] for key in batch if key not in ("labels", "decoder_input_ids")}
+    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+    return model.generate(**prompt, **lengths, do_sample=False, use_cache=True, pad_token_id=0)
+
+
+def _check_room(name: str, sampler: Sampler, tokens: int) -> None:
+    prompt = 1 if sampler.config.is_encoder_decoder else sampler.length
+    if sampler.longest is not None and prompt + tokens > sampler.longest:
+        raise UsageError(
+            f"{name} takes at most {sampler.longest} tokens, not {prompt} and {tokens} new ones. "
+            "Lower --seq-len or --generate."
+        )
 
 
 def _read_config(name: str) -> Any:

@@ -14,7 +14,8 @@ from trainprobe.errors import UsageError
 from trainprobe.job import Job
 from trainprobe.worker.jobs.batches import move
 from trainprobe.worker.jobs.checkpointing import enable_checkpointing
-from trainprobe.worker.jobs.flags import Flags
+from trainprobe.worker.jobs.flags import EIGHT_BIT_OPTIMIZERS, Flags
+from trainprobe.worker.jobs.hf_tuning import require
 from trainprobe.worker.jobs.losses import default_loss, predict, total
 from trainprobe.worker.jobs.parallel import accumulating, distribute
 
@@ -184,9 +185,12 @@ def _build_optimizer(job: Job, flags: Flags, model: nn.Module) -> torch.optim.Op
     params = [param for param in model.parameters() if param.requires_grad]
     if not params:
         raise UsageError("The model has no trainable parameters. Pass --inference to only run it.")
+    lr = _LEARNING_RATE if flags.lr is None else flags.lr
+    if flags.optimizer in EIGHT_BIT_OPTIMIZERS:
+        optimizers = require("bitsandbytes.optim", f"--optimizer {flags.optimizer}")
+        return getattr(optimizers, EIGHT_BIT_OPTIMIZERS[flags.optimizer])(params, lr=lr)
     if job.optimizer is None or flags.optimizer is not None:
         name, options = _OPTIMIZERS[flags.optimizer or "adamw"]
-        lr = _LEARNING_RATE if flags.lr is None else flags.lr
         implementation = _IMPLEMENTATIONS[flags.optimizer_impl]
         return getattr(torch.optim, name)(params, lr=lr, **options, **implementation)
     if flags.optimizer_impl is not None:
