@@ -170,9 +170,12 @@ def test_remedies_are_combined_when_none_is_enough(run):
     fit = run(advice=True, **where).fit
     bf16 = ("torch.float16, enabled=False", "torch.bfloat16")
     best = next(remedy for remedy in fit.remedies if remedy.gpu == "l4")
-    assert best.name.endswith("mixed-precision+checkpointing")
+    assert "mixed-precision+checkpointing" in best.name
+    edits = [bf16, CHECKPOINT]
+    if "eight-bit" in best.name:
+        edits.append(("torch.optim.AdamW", "__import__('bitsandbytes').optim.AdamW8bit"))
     environment = EXPANDABLE if "expandable" in best.name else {}
-    keeps_promise(fit, best.name, run(bf16, CHECKPOINT, environment=environment, **where))
+    keeps_promise(fit, best.name, run(*edits, environment=environment, **where))
 
 
 def test_a_loader_is_the_last_resort(runner, script, trial):
