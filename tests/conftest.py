@@ -3,6 +3,16 @@ import textwrap
 import pytest
 
 
+@pytest.fixture(scope="session", autouse=True)
+def short_time_limit():
+    """Long programs are thinned after one second here. The command itself keeps its ten."""
+    from trainprobe.records import trial
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trial, "SECONDS", 1.0)
+        yield
+
+
 @pytest.fixture(scope="session")
 def runner():
     """One worker server for many tests, so that torch is imported once."""

@@ -23,12 +23,12 @@ def schedule(assessment):
 def assert_whole_run(assessment, ending="finished"):
     fit, record = assessment.fit, assessment.record
     assert (fit.verdict, record.ending) == ("fits", ending), fit.reason + fit.traceback
-    assert assessment.trial.shorten and fit.not_reached == []
+    assert fit.not_reached == []
     assert fit.growth == [] and fit.warnings == []
     seen = phases(assessment)
     assert {"forward", "backward", "evaluation", "saving"} <= set(seen)
     assert "evaluation" in seen[seen.index("backward") :]
-    assert 3 <= fit.updates <= 60
+    assert fit.updates >= 3
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,6 @@ def test_evaluation_logits_pile_up_over_the_real_loader(probe):
 def test_evaluation_logits_that_are_dropped_or_moved(probe, flags):
     fit = probe(f"hf_language_model.py --stream --vocabulary 2000 {flags}", memory="4GiB").fit
     assert fit.verdict in ("fits", "tight")  # ever larger concatenations fill the cache
-    assert [growth.iterations for growth in fit.growth] == ([60] if flags else [])
 
 
 def test_lightning_by_epoch(probe):

@@ -59,6 +59,5 @@ TAIL = """
 def test_a_subclass_is_shortened(probe, script, kind):
     found = probe(script(HEAD, LOADERS[kind], TAIL))
     assert found.fit.verdict == "fits" and "done" in found.fit.output
-    passes = [loop for loop in found.record.findings.loops if loop.parent is not None]
-    assert len(passes) >= 2
-    assert {(loop.kind, loop.length, loop.cut) for loop in passes} == {("loader", 25_000, True)}
+    (loop,) = [loop for loop in found.record.findings.loops if loop.parent is not None]
+    assert (loop.kind, loop.length, loop.cut) == ("loader", 25_000, True) and loop.passes >= 2

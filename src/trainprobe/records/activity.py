@@ -1,24 +1,22 @@
 """What a watched program did on its device: allocations, phases, loops and operators."""
 
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
+from trainprobe.records.loops import Branch, Data, Loop, Position, Times, no_times
+from trainprobe.records.site import Site
+
 # "inputs" runs from the end of one step to the next forward pass.
-Phase = Literal["setup", "inputs", "forward", "backward", "optimizer", "evaluation", "saving"]
-Role = Literal["weights", "gradients", "optimizer_state", "workspace", ""]
+Phase = Literal[
+    "setup", "inputs", "forward", "backward", "optimizer", "evaluation", "saving",
+    "between epochs", "after training",
+]  # fmt: skip
+Role = Literal["weights", "gradients", "optimizer_state", "workspace", "activations", "other", ""]
 
-
-class Site(NamedTuple):
-    """A line of source code."""
-
-    file: str
-    line: int
-    function: str = ""
-    stack: tuple["Site", ...] = ()  # innermost first, libraries included; only for --snapshot
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+# An Operator whose arguments are the `calls` that were skipped, and the `share` of their time.
+SKIPPED = "trainprobe::skipped"
 
 
 @dataclass(slots=True)
@@ -54,81 +52,35 @@ class Reading(NamedTuple):
     peak_reserved: int = 0
     outside: int = 0  # held by this process beyond what is reserved: the context, libraries
     held: int = 0  # like allocated, without the slack that depends on which block was free
-    blocks: int = 0
+    projected: int = 0  # a peak that skipped calls and iterations would have reached
+    skips: int = 0  # calls that have been skipped
     tick: int = 0
-    operators: int = 0  # how many have run, an index into Activity.sequence
+    operators: int = 0  # how many have run
     clock: float = 0.0  # seconds since the program began, without the time spent watching it
     waited: float = 0.0  # of those, for data loaders
 
 
-@dataclass
+@dataclass(slots=True)
 class Span:
-    """A stretch of the run in one phase."""
+    """A stretch of the run in one phase. A long run keeps only those that tell something."""
 
     phase: Phase
+    serial: int  # among all the run's spans
     update: int  # optimizer updates completed when it began
-    end: Reading
-    seconds: float
-    site: Site | None = None  # where it began
-    census: dict[str, int] = field(default_factory=dict)  # bytes by role, on real devices
-    saved_bytes: int = 0  # in the tensors that it wrote to files
-
-
-class Lap(NamedTuple):
-    """The end of one iteration of a loop."""
-
-    reading: Reading
-    updates: int  # since the program began
-    seconds: float  # since the loop began
-
-
-class Feed(NamedTuple):
-    """How fast a loader's workers are when nothing holds them up."""
-
-    batch_seconds: float
-    busy: float  # cores that they kept at work
-    batches: int  # that were read ahead to find out
-
-
-class Visit(NamedTuple):
-    """An iteration that a shortened loop jumped to."""
-
     begin: Reading
     end: Reading
-    share: float  # of the real iterations, those that would take its branches
+    site: Site | None = None  # where it began
+    calls: Sequence[int] = ()  # indexes into Activity.operators
+    census: Mapping[str, int] = field(default_factory=dict)  # bytes by role, on real devices
+    forwards: int = 0  # calls of models
+    ballast: int = 0  # the part of its projected peak that skipped iterations account for
+    is_early: bool = True  # part of the run's beginning, which is kept without gaps
+    is_later_epoch: bool = False
 
-
-@dataclass
-class Loop:
-    """One pass of a loop that ran a model."""
-
-    kind: Literal["loader", "for", "steps"]  # "steps" is the whole run, update by update
-    site: Site | None
-    length: int | None  # iterations in a real run, where that can be known
-    start: Reading
-    parent: int | None = None  # the enclosing loop, as an index into Activity.loops
-    laps: list[Lap] = field(default_factory=list)
-    end: Reading | None = None
-    trains: bool = False
-    cut: bool = False  # trainprobe ended it early
-    in_order: int = 0  # laps run before any jump to a later iteration or a chosen batch
-    begin: Reading = field(default_factory=Reading)  # only its times and operators are known
-    visits: list[Visit] = field(default_factory=list)
-    released_every: int | None = None  # iterations, after which a library frees what it gathered
-    # Loaders only:
-    feed: Feed | None = None
-    source: int = 0  # the same for every pass of one loader
-    samples: int | None = None
-    batch_size: int | None = None
-    workers: int = 0
-    varies: bool = False  # batch shapes differ
-    scanned: int = 0  # batches whose shapes were seen
-
-    def step_laps(self) -> list[Lap]:
-        """The laps that compare with each other: under accumulation, those that updated."""
-        laps = self.laps[: self.in_order]
-        stepped = [b for a, b in pairwise(laps) if b.updates > a.updates]
-        return laps if len(stepped) in (0, len(laps) - 1) else stepped
+    @property
+    def is_exact(self) -> bool:
+        """Whether all of it ran in full, so that its allocations are the real run's."""
+        return self.begin.skips == self.end.skips and not self.end.projected
 
 
 class TensorSpec(NamedTuple):
@@ -168,7 +120,8 @@ class Failure:
     phase: Phase
     update: int  # updates and forward passes completed before it
     forwards: int
-    span: int  # an index into Activity.spans
+    span: int  # a Span's serial
+    position: Position
 
 
 @dataclass
@@ -194,13 +147,22 @@ class Activity:
     spans: list[Span] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
-    # By line: whether each `if` that waits for a counter was taken after the first update
-    branches: dict[str, bool] = field(default_factory=dict)
+    data: list[Data] = field(default_factory=list)
+    branches: list[Branch] = field(default_factory=list)  # that always went one way
+    position: Position = field(default_factory=Position)  # at the end
+    times: Times = field(default_factory=no_times)  # with the iterations that were skipped
+    skipped_times: Times = field(default_factory=no_times)  # their part of it
+    milestones: list[tuple[float, Position]] = field(default_factory=list)  # by the sum of those
+    wall_seconds: dict[str, float] = field(default_factory=dict)  # on this machine, by what for
+    saves_seen: int = 0
     stopped_at: Site | None = None
-    shortened: bool = False  # the program saw less data, or fewer iterations, than it asked for
+    thinned_from: Position | None = None
+    replayed: int = 0  # calls and batches that were stood in for
+    is_surprised: bool = False  # it stopped because a skipped call turned out to be needed
+    unsteady: list[Site | None] = field(default_factory=list)  # skipped calls that then changed
     changed: dict[str, str] = field(default_factory=dict)  # what each of Trial.changes met
     warnings: list[str] = field(default_factory=list)
-    steps: list[Reading] = field(default_factory=list)  # when each update, or inference, ended
+    steps: list[Reading] = field(default_factory=list)  # when the first updates or inferences ended
     samples: int | None = None  # as a Job states it
     cores: int = 1
     # Simulated runs only:
@@ -208,9 +170,26 @@ class Activity:
     segments: list[SegmentChange] = field(default_factory=list)
     final_segments: list[dict[str, Any]] = field(default_factory=list)  # as in memory_snapshot()
     operators: list[Operator] = field(default_factory=list)
-    sequence: list[int] = field(default_factory=list)  # indexes into operators, in order of call
     # matmul_tf32, cudnn_tf32 and cudnn_benchmark, as the program left them
     backend: dict[str, bool] = field(default_factory=dict)
     broadcasts: dict[str, list[bytes]] = field(default_factory=dict)  # for World.broadcasts
     guesses: list[Guess] = field(default_factory=list)
     estimated_bytes: int = 0  # the most held at once in sizes that CUDA's libraries keep private
+
+    def after_failures(self) -> int:
+        """The index of the first span after the last OOM."""
+        last = self.failures[-1].span if self.failures else -1
+        return bisect_right(self.spans, last, key=lambda span: span.serial)
+
+    @property
+    def shortened(self) -> bool:
+        return self.thinned_from is not None
+
+    @property
+    def sequence(self) -> list[int]:
+        """The calls of the spans that were kept, in order and with the skipped ones spelt out."""
+        found: list[int] = []
+        for index in (call for span in self.spans for call in span.calls):
+            operator = self.operators[index]
+            found += operator.arguments["calls"] if operator.name == SKIPPED else [index]
+        return found

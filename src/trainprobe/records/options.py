@@ -65,6 +65,10 @@ class Options:
     timeout: Annotated[str | float, Typed("TIME", "Give up on one run after this long.", "10m")] = (
         600
     )
+    thorough: Annotated[
+        bool, switch("--thorough", "Run every iteration and read all the data, until --timeout.")
+    ] = False
+    strict: Annotated[bool, switch("--strict", "Exit with 3 if a yes is not complete.")] = False
     verbose: Annotated[
         bool, switch("--verbose", "Log each trial, and keep trainprobe's frames in tracebacks.")
     ] = False

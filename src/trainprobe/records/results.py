@@ -8,7 +8,9 @@ from typing_extensions import Self
 from trainprobe.records.notices import Notice
 
 Verdict = Literal["fits", "tight", "unknown", "oom"]  # from the best to the worst
-PeakPhase = Literal["setup", "forward", "backward", "optimizer", "evaluation"]
+PeakPhase = Literal[
+    "setup", "forward", "backward", "optimizer", "evaluation", "between epochs", "after training"
+]
 Bound = Literal["compute", "memory", "launch"]
 
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
@@ -105,6 +107,9 @@ class Fit:
     basis: Literal["simulated", "measured"]
     verdict: Verdict
     reason: str = ""  # why it is oom or unknown
+    # Whether the verdict rests on nothing skipped, projected or guessed that could change it.
+    complete: bool | None = None
+    incomplete_reasons: list[str] = field(default_factory=list)
     covers: str = ""  # how much of the program the verdict is about
     # After a simulated oom, the peaks are those of a second run without the limit.
     peak_allocated_bytes: int | None = None

@@ -56,6 +56,34 @@ class TimingOptions:
     most_epochs: int | None = None  # shorten the loop over epochs here, whatever it is doing
 
 
+SECONDS = 10.0  # for which a program's loops run in full
+_QUICK = 0.05
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How much of a long run may be left out."""
+
+    effort: float = 1.0  # in units of SECONDS; --thorough lifts the limit of a whole one
+    seconds: float = field(default_factory=lambda: SECONDS)
+    full_from: int | None = None  # the update from which no call is skipped and no batch repeated
+    patient: bool = False  # evaluations are never thinned
+    guess: Literal["typical", "fewest", "most"] = "typical"  # where a guess decides a size
+
+    @property
+    def limit(self) -> float:
+        return self.effort * self.seconds
+
+    def quick(self) -> "Pace":
+        """For a trial that only guides a search."""
+        return replace(self, effort=min(self.effort, _QUICK))
+
+    def to_reach(self, seconds: float) -> "Pace":
+        """For a trial that needs only to get a little past where another was after that long."""
+        wanted = _QUICK + 1.5 * seconds / self.seconds
+        return self if wanted >= 1 else replace(self, effort=min(self.effort, wanted))
+
+
 @dataclass(frozen=True)
 class Task(Generic[Findings]):
     """What a worker does with a target. A subclass holds its options and names its findings."""
@@ -112,9 +140,7 @@ class Trial(Generic[AnyTask]):
     memory_bytes: int | None = None  # --memory: less than the device really has
     capped: bool = True  # False lifts the simulated capacity, to learn how much is needed
     values: Literal["fast", "real"] = "fast"
-    shorten: bool = True  # cut loaders and loops that repeat, so that what follows is reached
-    patient: bool = False  # but let an evaluation loader finish, if that takes only seconds
-    forced: tuple[str, ...] = ()  # the lines of branches to take once, whatever their tests say
+    pace: Pace = field(default_factory=Pace)
     weights: bool = True  # False is --no-weights
     explain_oom: bool = True  # follow a simulated OOM with a run that is not capped
     changes: tuple[Change, ...] = ()  # that have been applied to it, in order

@@ -12,7 +12,8 @@ from trainprobe.commands.fit.remedies.optimizer import leaner_optimizer
 from trainprobe.commands.fit.remedies.smaller_batch import smaller_batch
 from trainprobe.commands.options.setup import Where, make_target
 from trainprobe.commands.verdict.assess import assess
-from trainprobe.records.activity import Activity, Loop, Reading
+from trainprobe.records.activity import Activity, Reading
+from trainprobe.records.loops import Loop
 
 SOURCE = textwrap.dedent("""
     import torch

@@ -126,7 +126,7 @@ def test_inference_gets_a_verdict_that_says_so(script, verdict):
         """)
     )
     assert (fit.verdict, fit.peak_phase) == ("fits", "evaluation")
-    assert "Inference only" in fit.covers and "Stopped at train.py:6" in fit.covers
+    assert "Inference only" in fit.covers and not fit.complete
 
 
 @pytest.mark.parametrize(
@@ -148,9 +148,11 @@ def test_no_verdict_without_evidence(program, body, cause):
     assert "src/trainprobe" not in fit.traceback
 
 
-def test_a_hang_is_unknown(program):
-    fit = program("import time; step(batch(8)); time.sleep(600)", timeout="2s")
-    assert fit.verdict == "unknown" and "--timeout" in fit.reason
+def test_a_hang_is_unknown_and_keeps_what_was_seen(program):
+    fit = program("import threading; step(batch(8192)); threading.Event().wait()", timeout="4s")
+    assert (fit.verdict, fit.complete) == ("unknown", False)
+    assert "--timeout" in fit.reason and "s after training" in fit.reason
+    assert fit.updates == 1 and fit.peak_allocated_bytes > 100 * MIB
 
 
 def test_a_program_that_trains_on_the_cpu_is_unknown(script, verdict):

@@ -1,4 +1,4 @@
-"""Long programs are shortened without hiding what fails late."""
+"""The whole program runs. Past the time limit it is thinned, and the answer says so."""
 
 import pytest
 
@@ -32,7 +32,7 @@ def test_validation_saving_and_the_second_epoch_are_reached(program, tmp_path):
     fit = program(epochs())
     assert (fit.verdict, fit.not_reached, fit.growth) == ("fits", [], [])
     assert [phase.name for phase in fit.phases][-3:] == ["evaluation", "saving", "second epoch"]
-    assert fit.updates < 200 and "of 1,000 batches" in fit.covers
+    assert fit.complete is False and "of 50,000 steps" in fit.incomplete_reasons[0]
     assert not (tmp_path / "last.pt").exists()
 
 
@@ -43,33 +43,121 @@ def test_validation_saving_and_the_second_epoch_are_reached(program, tmp_path):
         "for x in DataLoader(Samples(10**5)): step(x.cuda())",
     ],
 )
-def test_an_endless_loop_around_one_that_ends_is_stopped(program, body):
+def test_an_endless_loop_is_ended_and_the_answer_is_not_complete(program, body):
     fit = program(f"while True:\n  {body}")
-    assert fit.verdict == "fits" and "Stopped at" in fit.covers
+    assert (fit.verdict, fit.complete) == ("fits", False)
+    assert "unknown length" in fit.incomplete_reasons[0]
 
 
 COUNTED = """
-    done = 0
-    for x in DataLoader(Samples(10**5)):
+    {name} = 0
+    for x in DataLoader(Samples({samples})):
         step(x.cuda())
-        done += 1
-        if done % 2 == 0: batch(8)
-        if done % 700 == 0: print(done)
-        if done % 900 == 0: {work}
-        if done >= 5000: raise SystemExit(torch.save(done, "last.pt"))
+        {name} += 1
+        if {name} % 2 == 0: batch(8)
+        if {name} % 7000 == 0: print({name})
+        if {test}: batch(1 << 30)
 """
 
 
-@pytest.mark.parametrize(("work", "expected"), [("batch(1 << 30)", "oom"), ("batch(8)", "fits")])
-def test_a_branch_that_waits_for_the_programs_own_counter_is_run(program, work, expected):
-    fit = program(COUNTED.format(work=work))
-    assert fit.verdict == expected and not [text for text in fit.warnings if "branch" in text]
+@pytest.mark.parametrize("name", ["n", "global_step"])
+@pytest.mark.parametrize(
+    ("test", "expected"),
+    [("{} % 90 == 0", "oom"), ("{} == 900", "fits"), ("False and {} % 9 == 0", "fits")],
+)
+def test_a_branch_runs_exactly_if_the_real_run_takes_it(program, name, test, expected):
+    fit = program(COUNTED.format(name=name, samples=100, test=test.format(name)))
+    assert (fit.verdict, fit.complete) == (expected, True)
+    assert expected == "fits" or "step 91" in fit.reason
 
 
-def test_a_branch_that_cannot_run_early_is_named(program, line):
-    fit = program(COUNTED.format(work="batch([8][900 - done])"))
-    (warning,) = [text for text in fit.warnings if "branch" in text]
-    assert fit.verdict == "fits" and f"at {line('% 900')}" in warning
+def test_a_branch_that_thinning_missed_is_named(program, line):
+    fit = program(COUNTED.format(name="n", samples=10**6, test="n == 900_000"))
+    assert (fit.verdict, fit.complete) == ("fits", False)
+    assert fit.incomplete_reasons[-1] == f"{line('900_000')} never ran"
+
+
+GUESSED = """
+    best, waited = 9e9, 0
+    for epoch in range(20):
+        loss = step(batch(4096)).item()
+        if loss != loss or loss > 1e9:
+            raise ValueError("diverged")
+        if loss < best:
+            best, waited = loss, 0
+        else:
+            waited += 1
+            if waited > 5:
+                print(f"stopping in epoch {{epoch}}")
+                break
+        {}
+"""
+
+
+def test_early_stopping_leaves_the_answer_complete(program):
+    assert program(GUESSED.format("pass")).complete
+
+
+def test_work_that_waits_for_a_loss_does_not(program, line):
+    fit = program(GUESSED.format("if loss < 0.01: step(batch(1 << 20))"))
+    assert (fit.verdict, fit.complete) == ("fits", False)
+    assert fit.incomplete_reasons[0].startswith(f"{line('0.01')} never ran")
+
+
+@pytest.mark.parametrize(("copies", "complete"), [(1, True), (4096, False)])
+def test_a_size_that_a_guess_decides_is_tried_at_both_ends(program, copies, complete):
+    fit = program(f"""
+        step(batch(8))
+        sure = model(batch(4096)).sigmoid()[:, 0] > 0.95
+        batch(4096)[sure].repeat({copies}, 1)
+    """)
+    assert (fit.verdict, fit.complete) == ("fits", complete)
+    assert complete or "the verdict is oom" in fit.incomplete_reasons[0]
+
+
+def test_work_that_waits_for_the_clock_comes_at_the_cards_pace(program):
+    fit = program("""
+        import time
+        began = time.time()
+        for _ in range(100):
+            step(batch(65536))
+            if time.time() - began > 10:
+                batch(1 << 30)
+            torch.cuda.synchronize()
+    """)
+    assert (fit.verdict, fit.complete) == ("oom", True)
+    step = int(fit.reason.partition("step ")[2].split()[0]) - 2  # the one before had not finished
+    assert step * fit.step_seconds == pytest.approx(10, rel=0.1)
+
+
+def test_a_failure_is_placed_by_the_programs_own_epoch_and_step(program):
+    fit = program("""
+        for epoch in range(10, 20):
+            for x in DataLoader(Samples(12)):
+                step(batch(8 if epoch < 15 else 1 << 20))
+    """)
+    assert "in the forward phase of epoch 15, step 61 " in fit.reason
+
+
+def test_work_after_training_is_called_that(program):
+    fit = program("""
+        for _ in range(10):
+            step(batch(8))
+        copies = [torch.empty(1 << 24, device="cuda") for _ in range(4)]
+    """)
+    assert fit.peak_phase == fit.phases[-1].name == "after training"
+    assert fit.breakdown_bytes["other"] == 256 * MIB
+
+
+def test_the_batch_size_comes_from_the_tensors(program):
+    fit = program("""
+        class Pair(nn.Linear):
+            def forward(self, columns):
+                return sum(super(Pair, self).forward(column["x"]).sum() for column in columns)
+        Pair(1024, 8).cuda()([{"x": batch(64)}, {"x": batch(64)}]).backward()
+        optimizer.step()
+    """)
+    assert fit.batch_size == 64
 
 
 def test_a_metric_over_the_whole_validation_set_gets_all_of_it(program):
@@ -94,16 +182,16 @@ def test_growth_in_episodes_of_unknown_length_is_not_taken_for_a_fit(program):
                 replay.append(batch(8))
                 if t == 5000: break
     """)
-    assert fit.verdict == "unknown" and "how long the loop is" in fit.reason
+    assert fit.verdict != "fits" and not fit.complete
 
 
-def test_a_loop_that_cannot_be_shortened_is_stopped_and_says_what_it_missed(program, line):
+def test_a_loop_in_a_library_is_stopped_and_says_what_it_missed(program, line):
     fit = program("""
-        while True:
-            step(batch(8))
+        import collections, itertools
+        collections.deque(map(lambda _: step(batch(8)), itertools.count()), maxlen=0)
     """)
-    assert (fit.verdict, fit.not_reached) == ("fits", ["evaluation", "saving"])
-    assert f"Stopped at {line('optimizer.step')}" in fit.covers
+    assert (fit.verdict, fit.complete) == ("fits", False)
+    assert fit.not_reached == ["evaluation", "saving"] and "Stopped at train.py" in fit.covers
 
 
 @pytest.mark.parametrize(
@@ -133,7 +221,7 @@ def test_next_in_a_counted_loop_always_gets_a_batch(program):
             if i == 777:
                 print("reached")
     """)
-    assert fit.verdict == "fits" and "reached" in fit.output and not fit.warnings
+    assert fit.verdict == "fits" and "reached" in fit.output and "failed" not in fit.covers
 
 
 def test_a_recurrence_unrolled_by_hand_is_never_cut(program):
@@ -146,42 +234,66 @@ def test_a_recurrence_unrolled_by_hand_is_never_cut(program):
     assert fit.verdict == "oom"
 
 
-def test_a_failure_caused_by_shortening_is_not_blamed_on_the_program(program):
+def test_a_failure_caused_by_thinning_is_not_blamed_on_the_program(program):
     fit = program("""
-        losses = [step(x.cuda()).item() for x in DataLoader(Samples(100))]
-        assert len(losses) == 100
+        losses = [step(x.cuda()).item() for x in DataLoader(Samples(10**6))]
+        assert len(losses) == 10**6
     """)
-    assert (fit.verdict, fit.updates) == ("fits", 100)
+    assert (fit.verdict, fit.complete) == ("fits", False)
+    assert "AssertionError" in fit.incomplete_reasons[-1]
+
+
+def test_a_failure_of_its_own_after_skipped_calls_is(program):
+    fit = program("""
+        for index in range(100):
+            step(batch(8))
+        {}["lr"]
+    """)
+    assert fit.verdict == "unknown" and "KeyError" in fit.reason
 
 
 def test_kept_evaluation_outputs_are_projected_over_the_loader(program, line):
-    fit = program(epochs(evaluation="outputs.append(output.repeat(1, 1, 100))"))
+    fit = program("""
+        step(batch(8))
+        with torch.no_grad():
+            outputs = [model(x.cuda()).clone() for x in DataLoader(Samples(64 * 10**5), 64)]
+    """)
     (growth,) = fit.growth
-    assert (fit.verdict, fit.peak_phase) == ("oom", "evaluation")
-    assert (growth.iterations, growth.outlives_epoch) == (1000, False)
-    assert growth.bytes_per_iteration == 25 * MIB
-    assert growth.line == fit.oom_line == line("outputs.append")
+    assert (fit.verdict, fit.complete, fit.peak_phase) == ("oom", False, "evaluation")
+    assert (growth.iterations, growth.bytes_per_iteration) == (10**5, MIB // 4)
+    assert growth.line == fit.oom_line == line("outputs =")
+    assert fit.peak_allocated_bytes == pytest.approx(10**5 * MIB / 4, rel=0.01)
     assert sum(fit.breakdown_bytes.values()) == fit.peak_device_bytes
 
 
+LONG = """
+    kept = {}
+    for index in range(10**5):
+        step(batch(8))
+        {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("kept", "body", "mebibytes"),
+    [
+        ("[]", "if index % 10 == 0: kept.append(batch(128))", 5000),
+        ("[]", "kept.append(batch(2048)); len(kept) < 20 or kept.clear()", 160),
+        ("batch(0)", "kept = torch.cat([kept, batch(8)])", 6250),
+        ("batch(0)", "kept = torch.cat([batch(256), kept])[: 20 * 256]", 40),
+    ],
+    ids=["now and then", "emptied", "concatenated", "capped"],
+)
+def test_growth_is_projected_as_it_would_go_on(program, kept, body, mebibytes):
+    fit = program(LONG.format(kept, body))
+    assert fit.peak_allocated_bytes / MIB == pytest.approx(mebibytes + 80, rel=0.1, abs=20)
+
+
 def test_outputs_that_stay_through_the_next_epoch_add_to_its_peak(program):
-    body = epochs(training="step(batch(65536))", evaluation="outputs.append(output.clone())")
+    body = epochs(3, training="step(batch(65536))", evaluation="outputs.append(output.clone())")
     plain = program(body.replace("outputs.append(output.clone())", "pass"))
     gained = program(body).peak_allocated_bytes - plain.peak_allocated_bytes
     assert gained == pytest.approx(250 * MIB, rel=0.02)
-
-
-def test_a_projection_matches_the_full_run(program):
-    body = """
-        kept = []
-        for x in DataLoader(Samples({count}), 1):
-            step(x.cuda())
-            kept.append(batch(256))
-    """
-    projected, whole = program(body.format(count=400)), program(body.format(count=40))
-    assert projected.growth and not whole.growth
-    gained = projected.peak_allocated_bytes - whole.peak_allocated_bytes
-    assert gained == pytest.approx(360 * MIB, abs=2 * MIB)
 
 
 def test_growth_that_outlives_an_epoch_is_projected_over_the_epochs(program):
@@ -224,20 +336,22 @@ def test_a_leak_in_a_loop_of_unknown_length_is_not_called_fits(program):
         kept = []
         while True:
             step(batch(8))
-            kept.append(batch(1024))
+            kept.append(batch(64))
     """)
-    assert fit.verdict == "unknown" and "runs out after about 3," in fit.reason
+    assert fit.verdict == "unknown" and "runs out after about 59," in fit.reason
 
 
 @pytest.mark.parametrize("usual", ["10", "10 + index % 7"])
 def test_one_rare_long_batch_is_found_and_run(program, usual):
-    fit = program(f"""
-        data = Samples(2000, rows=lambda index: 1 << 20 if index == 1500 else {usual})
+    fit = program(
+        f"""
+        data = Samples(500, rows=lambda index: 1 << 20 if index == 400 else {usual})
         for x in DataLoader(data, 1, collate_fn=lambda samples: samples[0]):
             step(x.cuda())
-    """)
+    """,
+        thorough=True,
+    )
     assert fit.verdict == "oom"
-    assert any("2,000 of 2,000 batches (100%)" in text for text in fit.assumptions)
 
 
 def test_varying_batches_are_not_mistaken_for_growth(program):
@@ -264,3 +378,63 @@ def test_a_loader_that_was_evaluated_first_still_trains_on_its_largest_batch(pro
         {training}
     """)
     assert fit.peak_allocated_bytes > 400 * MIB
+
+
+DATA = """
+    class Rows(Dataset):
+        size = 8
+        def __len__(self):
+            return 20 * 8
+        def __getitem__(self, index):
+            import time; began = time.process_time()
+            while time.process_time() < began + {seconds}: pass
+            return torch.zeros(1, 1).expand({rows}, 1), {length}
+    data = Rows()
+    loader = DataLoader(data, 8)
+    for epoch in range(6):
+        {each_epoch}
+        for x, length in loader:
+            step(batch({batch}))
+"""
+
+
+def data(rows="8", length="8", batch="x.size(1)", each_epoch="pass", seconds=0.001):
+    return DATA.format(**locals())
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        data(rows="self.size", each_epoch="data.size = 8 << 17 * (epoch == 4)"),
+        data(rows="self.size", each_epoch="Rows.size = 8 << 17 * (epoch == 4)"),
+        data(rows="SIZE", each_epoch="SIZE = 8 << 17 * (epoch == 4)"),
+        data(rows="8 << 17 * (index >= 120)"),
+        data(length="8 << 17 * (index == 130)", batch="int(length.max())"),
+    ],
+    ids=["attribute", "class", "global", "sorted", "values"],
+)
+def test_data_that_is_not_read_again_hides_nothing(program, body):
+    assert program(body).verdict == "oom"
+
+
+def test_slow_data_of_one_shape_is_not_all_read(program):
+    fit = program(data(seconds=0.003))
+    assert (fit.verdict, fit.complete, fit.updates) == ("fits", True, 120)
+    assert any("of 20 batches" in text for text in fit.assumptions)
+
+
+def test_slow_data_that_could_hide_more_leaves_the_answer_incomplete(program):
+    fit = program(data(seconds=0.02, batch="length.max()"))
+    assert (fit.verdict, fit.complete) == ("fits", False)
+    assert any("of 20 batches" in text for text in fit.incomplete_reasons)
+
+
+def test_a_stream_runs_to_its_end(program):
+    fit = program("""
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return (torch.zeros(1024) for _ in range(400))
+        for n, x in enumerate(DataLoader(Stream(), 4)):
+            step(x.cuda())
+    """)
+    assert (fit.verdict, fit.complete, fit.updates) == ("fits", True, 100)

@@ -7,11 +7,14 @@ from trainprobe.records.trial import TimingOptions
 # Programs here do not take time; they move the clock. So a plan for them has one right answer,
 # however busy the machine is.
 CLOCK = """
-import time
+import time, torch
 real_clock, spent = time.perf_counter, [0]
-time.perf_counter = lambda: real_clock() + spent[0]
 def spend(seconds):
     spent[0] += seconds
+if torch.cuda.is_available():
+    spend = time.sleep  # which the virtual GPU counts without waiting
+else:
+    time.perf_counter = lambda: real_clock() + spent[0]
 """
 MODEL = """
 import sys, torch
@@ -29,7 +32,7 @@ class Data(Dataset):
 
 class Net(torch.nn.Linear):
     def forward(self, x):
-        spend(100 if self.training else 20)
+        spend((100 if self.training else 20) * (device == "cpu"))
         return super().forward(x.to(device))
 
 model = Net(4, 4).to(device)

@@ -8,7 +8,7 @@ from trainprobe.commands.options.setup import Where, make_target
 from trainprobe.commands.speed.pipeline import fed, scaled
 from trainprobe.commands.speed.seconds import Seconds
 from trainprobe.commands.speed.timed import assess_timed
-from trainprobe.records.activity import Feed
+from trainprobe.records.loops import Feed
 
 
 def timed(runner, target, gpu=None, cpus=None):

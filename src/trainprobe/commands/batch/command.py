@@ -86,7 +86,7 @@ def search_all(
             found.assessments[found.size] = timed(runner, found.chosen)
     records = [each.record for found in searches for each in found.assessments.values()]
     answers = [answer(found, target, limits) for found in searches]
-    return BatchResult(results=answers, **about(target, records))
+    return BatchResult(results=answers, strict=trials[0].options.strict, **about(target, records))
 
 
 def _search_ranks(runner: Runner, trial: Trial, limits: Limits, epochs: float | None) -> Search:
@@ -94,7 +94,7 @@ def _search_ranks(runner: Runner, trial: Trial, limits: Limits, epochs: float | 
     if not (limits.effective and trial.world):
         return search(runner, trial, limits, epochs=epochs)
     # Ranks that split a layer share their batch, and only a run shows that.
-    probe = assess(runner, Size(limits.sizes()[0]).apply(trial))
+    probe = assess(runner, Size(limits.sizes()[0]).apply(replace(trial, pace=trial.pace.quick())))
     replicas = probe.activity.replicas if probe.record.findings else trial.world.size
     if limits.effective % replicas:
         raise UsageError(

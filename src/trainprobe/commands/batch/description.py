@@ -8,7 +8,7 @@ from trainprobe.commands.describe import common
 from trainprobe.commands.describe.common import TONES, digits, size, toned
 from trainprobe.commands.describe.ranks import batches, cards
 from trainprobe.commands.describe.result import Result
-from trainprobe.commands.fit.description import failure, over_time, remarks
+from trainprobe.commands.fit.description import failure, marked, over_time, remarks
 from trainprobe.records.batch import Batch
 from trainprobe.records.wording import count
 from trainprobe.render.blocks import Answer, Block, Code, Curve, Note, Notes, Point, Table, Toned
@@ -29,7 +29,7 @@ class BatchResult(Result):
     @property
     def exit_status(self) -> int:
         missing = {each.verdict for each in self.results if each.batch_size is None}
-        return 1 if missing - {"unknown"} else 3 if missing else 0
+        return self.strictly(1 if missing - {"unknown"} else 3 if missing else 0, self.results)
 
     def blocks(self) -> Iterator[Block]:
         answers = self.results
@@ -49,17 +49,20 @@ def _alone(answer: Batch) -> Iterator[Block]:
     detail = " ".join(filter(None, [answer.limit, batches(answer), _accumulation(answer)]))
     if answer.batch_size is not None:
         peak = f": {size(answer.peak_device_bytes)} of {size(answer.capacity_bytes)}"
-        yield Answer(f"{answer.batch_size} FITS", "good", where + peak, detail)
+        yield marked(Answer(f"{answer.batch_size} FITS", "good", where + peak, detail), answer)
     elif answer.verdict == "unknown":
         yield Answer("UNKNOWN", "unsure", where, detail)
     else:
-        yield Answer("NONE", "bad", where, detail)
+        yield marked(Answer("NONE", "bad", where, detail), answer)
     yield _trials([answer])
     if answer.command_line:
         yield Code(answer.command_line)
 
 
 def _compared(answers: list[Batch]) -> Iterator[Block]:
+    for each in answers:
+        if each.incomplete_reasons:
+            yield marked(Answer(str(each.batch_size or "NONE"), "warn", f" on {cards(each)}"), each)
     split = any(each.accumulation_steps for each in answers)
     rows = [
         (

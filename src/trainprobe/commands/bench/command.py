@@ -32,7 +32,7 @@ TOLERANCE = 0.01
 _MODE_FLAGS = ("--precision", "--channels-last", "--cudnn-benchmark")
 
 
-@entry(without=SIZING)
+@entry(without=(*SIZING, "thorough", "strict"))
 def bench(
     caller: Caller,
     where: Where,

@@ -30,7 +30,7 @@ _EXPORTERS = ("auto", "dynamo", "torchscript")
 _OLDEST_OPSET = 7
 
 
-@entry(without=SIZING)
+@entry(without=(*SIZING, "thorough", "strict"))
 def check(
     caller: Caller,
     where: Where,

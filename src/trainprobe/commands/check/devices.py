@@ -31,7 +31,7 @@ def choose(target: Target, where: Where) -> Trial:
     trials = where.trials(target)
     if len(trials) > 1:
         raise UsageError("check runs on one GPU. Give --gpu one name.")
-    trial = replace(trials[0], values="real", shorten=False)
+    trial = replace(trials[0], values="real")
     if given or trial.device != "cpu" or target.kind == "job":
         return trial
     named = named_devices(target)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainprobe.records.results import Fit
 from trainprobe.render import html, markdown
 from trainprobe.render.blocks import Block, Heading
 
@@ -26,11 +27,17 @@ class Result:
     environment: dict[str, str] = field(default_factory=dict)
     protection: str = ""  # what guarded the user's files
     redirected: list[str] = field(default_factory=list)  # files that the program tried to change
+    strict: bool = False  # a yes that is not complete has the exit status 3
 
     @property
     def exit_status(self) -> int:
         """0 for yes, 1 for no, 3 for cannot tell."""
         raise NotImplementedError
+
+    def strictly(self, status: int, answers: Iterable[Fit]) -> int:
+        """The status under --strict, if that was given."""
+        is_doubtful = self.strict and status == 0 and not all(each.complete for each in answers)
+        return 3 if is_doubtful else status
 
     def to_json(self) -> str:
         text = json.dumps(_finite(dataclasses.asdict(self)), indent=2)

@@ -39,7 +39,9 @@ def fit(
         assessments = assess_all(runner, trials, epochs, cpus)
         fits, records = [each.fit for each in assessments], [each.record for each in assessments]
         shared = about(trials[0].target, records)
-        result = FitResult(results=fits, fewest_cards=fewest_cards(fits), **shared)
+        result = FitResult(
+            results=fits, fewest_cards=fewest_cards(fits), strict=where.strict, **shared
+        )
         caller.show(describe_fit(result))  # the remedies take longer
         if advice:
             result = replace(result, results=advise_all(runner, assessments, epochs))

@@ -1,7 +1,7 @@
 """The answer of `fit`."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trainprobe.commands.describe import common
 from trainprobe.commands.describe.common import TONES, digits, duration, duration_range, size, toned
@@ -32,7 +32,7 @@ class FitResult(Result):
     @property
     def exit_status(self) -> int:
         worst = max(self.results, key=lambda fit: fit.severity)
-        return {"oom": 1, "unknown": 3}.get(worst.verdict, 0)
+        return self.strictly({"oom": 1, "unknown": 3}.get(worst.verdict, 0), self.results)
 
     def blocks(self) -> Iterable[Block]:
         return [*describe_fit(self), *describe_remedies(self)]
@@ -74,7 +74,18 @@ def headline(fit: Fit) -> Answer:
         text += f": it would take {size(fit.needed_bytes)}, and there is {size(fit.capacity_bytes)}"
     if fit.verdict == "tight":
         detail = f"That is within the prediction's own error, so it may not fit. {detail}".strip()
-    return Answer(fit.verdict.upper(), TONES[fit.verdict], text, detail)
+    if fit.verdict == "unknown" and fit.peak_device_bytes:
+        text += f": {size(fit.peak_device_bytes)} of {size(fit.capacity_bytes)} so far"
+    return marked(Answer(fit.verdict.upper(), TONES[fit.verdict], text, detail), fit)
+
+
+def marked(answer: Answer, fit: Fit) -> Answer:
+    """An answer that is not complete says so in its first line."""
+    if not fit.incomplete_reasons:
+        return answer
+    text = f"{answer.text}. INCOMPLETE: {'; '.join(fit.incomplete_reasons)}."
+    tone = "warn" if answer.tone == "good" else answer.tone
+    return replace(answer, text=text, tone=tone)
 
 
 def over_time(fit: Fit) -> Iterator[Block]:

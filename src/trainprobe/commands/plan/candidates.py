@@ -9,11 +9,10 @@ from trainprobe.commands.search import reach
 from trainprobe.commands.search.search import Limits, search
 from trainprobe.commands.speed.timed import timed, with_loader_timing
 from trainprobe.commands.verdict.assess import Assessment, assess
+from trainprobe.commands.verdict.growth import Length
 from trainprobe.commands.verdict.judge import judge
 from trainprobe.commands.verdict.ruling import undecided, with_memory_of
-from trainprobe.records.activity import Activity
 from trainprobe.records.changes import Size, has_placeholder
-from trainprobe.records.record import activity_of
 from trainprobe.records.results import Fit
 from trainprobe.records.trial import Observe, TimingOptions, Trial
 from trainprobe.runner.runner import Runner
@@ -55,8 +54,7 @@ class Candidate:
 
     def _judge(self, work: Work, batches: int) -> Fit:
         fit, record = self.assessment.fit, self.assessment.record
-        activity = _resized(activity_of(record), batches, work.epochs)
-        new = judge(self.assessment.trial, replace(record, findings=activity), None, work.epochs)
+        new = judge(self.assessment.trial, record, None, Length(work.epochs, batches))
         return with_memory_of(fit, new)
 
 
@@ -112,7 +110,6 @@ def _before_it_overflows(
     if found.assessment.fit.verdict != "oom":
         return found, timing
     completed = _epochs_run(found.assessment)
-    # A shortened loop goes on to its last iteration, and that takes memory too.
     for most in range(completed - 1, max(completed - 3, 0), -1):
         shorter = replace(timing, most_epochs=most)
         again = _assess(runner, found.assessment.trial, shorter)
@@ -123,7 +120,7 @@ def _before_it_overflows(
 
 def _epochs_run(assessment: Assessment) -> int:
     shape = assessment.record.findings and shape_of(assessment.record.findings)
-    return len(shape.outer.laps) if shape and shape.outer else 0
+    return shape.outer.ran if shape and shape.outer else 0
 
 
 def _add_schedule(
@@ -157,15 +154,3 @@ def _refuse(found: Candidate, reason: str) -> None:
 def _sample_seconds(candidate: Candidate) -> float:
     schedule = candidate.schedule
     return schedule.batch.total.likely / schedule.batch_size if schedule else float("inf")
-
-
-def _resized(activity: Activity, batches: int, epochs: int) -> Activity:
-    """As if the program had asked for this many."""
-    if (shape := shape_of(activity)) is None:
-        return activity
-    # One pass cannot show that what it gathers is freed at its end.
-    each = batches if len(shape.passes) > 1 else batches * epochs
-    lengths = {id(loop): each for loop in shape.passes} | {id(shape.outer): epochs}
-    lengths |= {id(p): batches * epochs for p in activity.loops if p.kind == "steps" and p.trains}
-    loops = [replace(loop, length=lengths.get(id(loop), loop.length)) for loop in activity.loops]
-    return replace(activity, loops=loops)

@@ -70,6 +70,7 @@ def _plan_all(runner: Runner, trials: list[Trial], asked: PlanOptions) -> PlanRe
     return PlanResult(
         budget_seconds=asked.budget,
         reserve_seconds=asked.reserve,
+        strict=trials[0].options.strict,
         results=plans,
         stages=stages,
         ranking=rank(planners, plans),

@@ -17,7 +17,7 @@ _PARTS = {
     "startup": "start-up",
     "stages": "preparation",
     "input": "waiting for data",
-    "other": "between epochs",
+    "other": "the program's own work",
     "finish": "after the last epoch",
 }
 _LISTED_FAILURES = 3
@@ -37,7 +37,7 @@ class PlanResult(Result):
         answers = [plan.fits_budget for plan in self.results]
         if any(plan.verdict == "oom" for plan in self.results):
             return 1
-        return 3 if None in answers else 0 if any(answers) else 1
+        return self.strictly(3 if None in answers else 0 if any(answers) else 1, self.results)
 
     def blocks(self) -> Iterator[Block]:
         plans = self.results
@@ -61,7 +61,7 @@ def _headline(plan: Plan, result: PlanResult) -> Answer:
     if plan.total_seconds is None:
         return fit_description.headline(plan)
     if not plan.fits_budget:
-        return Answer("TOO SLOW", "bad", where, plan.reason)
+        return fit_description.marked(Answer("TOO SLOW", "bad", where, plan.reason), plan)
     if "steps" in plan.settings and not plan.dataset_samples and plan.epochs == 1:
         work = _count(plan.batches, "step")
     else:
@@ -78,7 +78,8 @@ def _headline(plan: Plan, result: PlanResult) -> Answer:
         text += f" It costs {_money(plan.cost)}."
     if plan.as_written_seconds:
         text += f" As it is written, the program takes {format_duration(plan.as_written_seconds)}."
-    return Answer("FITS", "good", f"{where}: {work} at batch size {plan.batch_size}", text)
+    answer = Answer("FITS", "good", f"{where}: {work} at batch size {plan.batch_size}", text)
+    return fit_description.marked(answer, plan)
 
 
 def _stages(stages: list[Stage]) -> Iterator[Block]:

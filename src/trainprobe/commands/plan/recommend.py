@@ -81,7 +81,7 @@ class Planner:
         if candidate.assessment.trial.target.kind == "job":
             raise no_length("The Job does not state its samples")
         if not shape.counts_steps:
-            raise no_length(f"The loop at {shape.passes[0].site} does not say how long it is")
+            raise no_length(f"The loop at {shape.steps.site} does not say how long it is")
         return None, 1  # a program that counts steps is told how many fit
 
     def _option(self, candidate: Candidate, row: int | None) -> Option | None:

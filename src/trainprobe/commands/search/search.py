@@ -94,9 +94,12 @@ def search(
     resize = resize or (lambda size: Size(size).apply(trial))
     searcher = _Searcher(runner, resize, limits, epochs)
     hints = [searcher.probe(*known)] if known else []
-    while (size := searcher.next(hints)) is not None:
-        searcher.run(size)
-    return searcher.conclude()
+    while True:
+        while (size := searcher.next(hints)) is not None:
+            searcher.run(size)
+        found = searcher.conclude()
+        if found.size is None or searcher.confirms(found.size):
+            return searcher.conclude()
 
 
 class _Searcher:
@@ -111,6 +114,25 @@ class _Searcher:
         self._found = Search()
         self._probes: list[Probe] = []
         self._capacity: int | None = None  # of a real device
+        self._is_quick = True  # until a whole run has overturned what quick ones showed
+
+    def confirms(self, size: int) -> bool:
+        """Run the size in full, if it has not been. False if the search must go on."""
+        before, whole = self._found.assessments[size], self._resize(size).pace
+        if before.trial.pace.effort >= whole.effort:
+            return True
+        if before.fit.complete:
+            trial = replace(before.trial, pace=replace(before.trial.pace, effort=whole.effort))
+            self._found.assessments[size] = replace(before, trial=trial)
+            return True
+        self._is_quick = False
+        self._probes = [probe for probe in self._probes if probe.size != size]
+        self.run(size)
+        if self._probes[-1].outcome == "good":
+            return True
+        guides = {n for n, each in self._found.assessments.items() if not each.fit.complete}
+        self._probes = [p for p in self._probes if p.outcome != "good" or p.size not in guides]
+        return False
 
     def next(self, hints: Sequence[Probe]) -> int | None:
         probes, ceiling = self._within_reach()
@@ -131,6 +153,8 @@ class _Searcher:
 
     def run(self, size: int) -> None:
         trial = self._resize(size)
+        if self._is_quick:
+            trial = replace(trial, pace=trial.pace.quick())
         if self._limits.effective:
             trial = accumulating(trial, self._limits.effective // size)
         best = max((p.size for p in self._probes if p.outcome == "good"), default=0)

@@ -1,11 +1,10 @@
 """Whether the data loader or the device sets the pace."""
 
-import statistics
 from dataclasses import replace
-from itertools import pairwise
 
 from trainprobe.commands.speed.seconds import Seconds
-from trainprobe.records.activity import Activity, Feed, Loop
+from trainprobe.records.activity import Activity
+from trainprobe.records.loops import Feed, Loop
 from trainprobe.records.notices import Notice
 from trainprobe.records.results import Fit, InputPipeline
 from trainprobe.units import format_duration
@@ -15,14 +14,15 @@ _WORTH_SAYING = 0.8  # the share of the time that the device works, below which 
 
 
 def main_loader(activity: Activity) -> Loop | None:
-    """The first pass of the loader that feeds most of the training, or else of the inference."""
+    """The loader that feeds most of the training, or else of the inference."""
     trains = bool(activity.backwards)
-    passes = [p for p in activity.loops if p.kind == "loader" and p.trains == trains and p.laps]
-    return max(passes, key=lambda loop: loop.length or len(loop.laps), default=None)
+    passes = [p for p in activity.loops if p.kind == "loader" and p.trains == trains]
+    return max(passes, key=lambda loop: loop.iterations, default=None)
 
 
 def feed_of(activity: Activity, loader: Loop) -> Feed | None:
-    return next((p.feed for p in activity.loops if p.feed and p.source == loader.source), None)
+    alike = (p for p in activity.loops if (p.site, p.samples) == (loader.site, loader.samples))
+    return loader.feed or next((p.feed for p in alike if p.feed), None)
 
 
 def scaled(feed: Feed, workers: int, cores: int, cpus: int) -> float:
@@ -55,8 +55,7 @@ def with_input(fit: Fit, activity: Activity, cpus: int | None) -> Fit:
         return fit
     step = size / fit.samples_per_second
     if not loader.workers:
-        waits = [b.reading.waited - a.reading.waited for a, b in pairwise(loader.laps)]
-        seconds = statistics.median(waits[: loader.in_order - 1] or [0])
+        seconds = loader.wait
     elif feed := feed_of(activity, loader):
         seconds = scaled(feed, loader.workers, activity.cores, cpus or activity.cores)
     else:

@@ -38,10 +38,10 @@ def step_times(activity: Activity, is_job: bool) -> tuple[list[float], int]:
     else:
         # Without a loader, what a script does between steps is make its data.
         fed = is_job or main_loader(activity) is not None
-        ends = [Reading(), *(span.end for span in activity.spans)]
         windows = step_windows(activity)
-        kept = [[i for i in w.spans if fed or activity.spans[i].phase != "inputs"] for w in windows]
-        times = [sum(_working(ends[i], ends[i + 1]) for i in spans) for spans in kept]
+        inside = ([activity.spans[i] for i in window.spans] for window in windows)
+        kept = [[span for span in spans if fed or span.phase != "inputs"] for spans in inside]
+        times = [sum(_working(span.begin, span.end) for span in spans) for spans in kept]
         batches = statistics.mode(window.batches for window in windows) if windows else 1
     return [time for time in times[len(times) > _ENOUGH :] if time > 0], batches
 

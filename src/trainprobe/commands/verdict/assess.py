@@ -1,34 +1,25 @@
 """One verdict: the trials that it takes, from the first run to "how much would it need"."""
 
 import platform
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from trainprobe.commands.speed.stopwatch import with_measured_step
-from trainprobe.commands.verdict import ranks
-from trainprobe.commands.verdict.coverage import untaken_branches
+from trainprobe.commands.verdict import doubting, ranks
+from trainprobe.commands.verdict.growth import Length
 from trainprobe.commands.verdict.judge import is_oom, judge
-from trainprobe.commands.verdict.peak import find_peak
+from trainprobe.commands.verdict.ruling import with_gaps
 from trainprobe.records.activity import Activity
 from trainprobe.records.notices import Notice
 from trainprobe.records.record import Record, activity_of
 from trainprobe.records.results import Fit
 from trainprobe.records.trial import Target, Trial
-from trainprobe.records.wording import listed
 from trainprobe.runner.runner import Runner
 from trainprobe.runner.targets import command_line
 from trainprobe.version import __version__
 
-# Errors that a program raises when it has seen fewer batches than it expected.
-_ABOUT_LENGTH = re.compile(
-    r"inconsistent|length|size|shape|broadcast|out of (range|bounds)|StopIteration|"
-    r"IndexError|KeyError|AssertionError|FileNotFoundError",
-    re.IGNORECASE,
-)
-_WHOLE = ("finished", "stopped")
-_SHORTENED = Notice("coverage", "Its loops had been shortened before it failed.")
+_SHORTENED = Notice("coverage", "Its loops had been thinned before it failed.")
 
 
 @dataclass(frozen=True)
@@ -67,8 +58,8 @@ def _simulate_ranks(runner: Runner, trial: Trial, epochs: float | None) -> dict[
 def _measure_ranks(runner: Runner, trial: Trial, epochs: float | None) -> dict[int, Assessment]:
     each = {}
     for rank, record in ranks.run_real_ranks(runner, trial).items():
-        fit = judge(trial, record, None, epochs)
-        if _may_be_our_fault(trial, record):
+        fit = judge(trial, record, None, Length(epochs) if epochs else None)
+        if doubting.may_be_our_fault(trial, record):
             fit = fit.warned(_SHORTENED)
         if fit.verdict in ("fits", "tight"):
             fit = with_measured_step(fit, activity_of(record), trial.target.kind == "job")
@@ -77,21 +68,14 @@ def _measure_ranks(runner: Runner, trial: Trial, epochs: float | None) -> dict[i
 
 
 def _assess_one(runner: Runner, trial: Trial, epochs: float | None) -> Assessment:
-    record = runner.run(trial, why="for a verdict")
-    warnings: list[Notice] = []
-    if _may_be_our_fault(trial, record):
-        trial, record, warnings = _run_unshortened(runner, trial, record)
-    trial, record = _try_branches(runner, trial, record)
+    length = Length(epochs) if epochs else None
+    trial, record, doubts = doubting.run(runner, trial)
     uncapped = None
     if trial.gpu is not None and trial.explain_oom and is_oom(trial, record):
-        uncapped = runner.run(replace(trial, capped=False), why="to learn how much it needs")
-    fit = judge(trial, record, uncapped, epochs).warned(*warnings)
-    if trial.forced:
-        text = (
-            f"The code under `if` at {listed(trial.forced)} waits for a counter, so it was made to "
-            "run early. The figures assume that the real run gets to it."
-        )
-        fit = fit.assuming(Notice("coverage", text))
+        roomy = replace(trial, capped=False, pace=trial.pace.to_reach(record.seconds))
+        _, uncapped, _ = doubting.run(runner, roomy, "to learn how much it needs")
+    fit = with_gaps(judge(trial, record, uncapped, length), doubts)
+    fit = doubting.at_both_ends(runner, trial, record, fit)
     return Assessment(trial, fit, uncapped if uncapped and fit.needed_bytes else record)
 
 
@@ -110,49 +94,3 @@ def about(target: Target, records: Sequence[Record[Any]]) -> dict[str, Any]:
         "protection": next((record.protection for record in records if record.protection), ""),
         "redirected": sorted({path for record in records for path in record.redirected}),
     }
-
-
-def _try_branches(runner: Runner, trial: Trial, record: Record) -> tuple[Trial, Record]:
-    """Run again, taking the branches that waited for a counter. Keep the run that needs more."""
-    if record.ending not in _WHOLE or is_oom(trial, record):
-        return trial, record
-    if not (places := untaken_branches(record, activity_of(record))):
-        return trial, record
-    forced = replace(trial, forced=tuple(places))
-    other = runner.run(forced, why="to take the branches that wait for a counter")
-    if is_oom(forced, other):
-        return forced, other
-    if other.ending not in _WHOLE:  # it could not run out of turn, and stays a warning
-        return trial, record
-    if find_peak(activity_of(other)).device > 1.01 * find_peak(activity_of(record)).device:
-        return forced, other
-    activity_of(record).branches |= {p: True for p in places if activity_of(other).branches.get(p)}
-    return trial, record
-
-
-def _may_be_our_fault(trial: Trial, record: Record) -> bool:
-    failed = record.ending in ("raised", "exited") and not is_oom(trial, record)
-    return failed and not record.is_our_bug and activity_of(record).shortened
-
-
-def _run_unshortened(
-    runner: Runner, trial: Trial, failed: Record
-) -> tuple[Trial, Record, list[Notice]]:
-    """Try again with whole evaluations, and then with nothing skipped while that is quick."""
-    loops = activity_of(failed).loops
-    if any(loop.kind == "loader" and loop.cut and not loop.trains for loop in loops):
-        patient = replace(trial, patient=True)
-        record = runner.run(patient, why="to see whether it fails with whole evaluations")
-        if not _may_be_our_fault(patient, record):
-            return patient, record, []
-    whole = replace(trial, shorten=False)
-    record = runner.run(whole, why="to see whether it fails with nothing skipped")
-    if record.ending != "stopped":
-        return whole, record, []
-    if not _ABOUT_LENGTH.search(failed.detail):
-        return trial, failed, [_SHORTENED]
-    warning = (
-        "With its loops shortened the program failed further on, probably because of that, so "
-        f"the verdict covers only the start of an unshortened run. {failed.detail}"
-    )
-    return whole, record, [Notice("coverage", warning)]

@@ -1,7 +1,7 @@
 """Says in words how much of the program a verdict is about, and what was assumed."""
 
-from trainprobe.commands.verdict.peak import second_epoch
-from trainprobe.records.activity import Activity, Loop
+from trainprobe.records.activity import Activity
+from trainprobe.records.loops import Data, Loop
 from trainprobe.records.notices import Notice
 from trainprobe.records.record import Record
 from trainprobe.records.wording import count, listed
@@ -16,8 +16,8 @@ def covers(record: Record, activity: Activity) -> str:
         sentences.append(f"Stopped{place} because {record.detail}; nothing after that was run.")
     elif record.ending == "finished":
         sentences.append("The program ran to its end.")
-    if cuts := list(dict.fromkeys(map(_cut, _first_cuts(activity)))):
-        sentences.append(f"Shortened once they repeated: {'; '.join(cuts)}.")
+    if cuts := [_cut(loop) for loop in activity.loops if loop.cut]:
+        sentences.append(f"Thinned once its time was up: {listed(cuts)}.")
     if activity.failures and record.ending != "oom":
         place = f" at {activity.failures[-1].site}" if activity.failures[-1].site else ""
         sentences.append(
@@ -32,31 +32,14 @@ def not_reached(record: Record, activity: Activity) -> list[str]:
         return []
     seen = {span.phase for span in activity.spans}
     missing = [phase for phase in ("evaluation", "saving") if phase not in seen]
-    has_epochs = any(loop.kind == "loader" and loop.trains for loop in activity.loops)
-    has_epochs &= (activity.epochs or 2) > 1
-    return missing + ["second epoch"] * (has_epochs and not second_epoch(activity))
-
-
-def untaken_branches(record: Record, activity: Activity) -> list[str]:
-    if record.ending == "finished" and not activity.shortened:
-        return []
-    return [place for place, taken in activity.branches.items() if not taken]
-
-
-def untaken(record: Record, activity: Activity) -> list[Notice]:
-    """A warning about branches that a full run may take, such as a periodic evaluation."""
-    if not (places := untaken_branches(record, activity)):
-        return []
-    text = (
-        f"The verdict leaves out the code under `if` at {', '.join(places)}: the shortened run "
-        "never took that branch while training. To cover it, make it come within the first steps."
-    )
-    return [Notice("coverage", text)]
+    passes = [loop.passes for loop in activity.loops if loop.kind == "loader" and loop.trains]
+    has_epochs = bool(passes) and (activity.epochs or 2) > 1 and record.ending != "finished"
+    return missing + ["second epoch"] * (has_epochs and max(passes) < 2)
 
 
 def assumptions(activity: Activity) -> list[Notice]:
-    scans = (_scan(loop) for loop in _first_cuts(activity) if loop.kind == "loader")
-    found = [Notice("coverage", text) for text in scans if text]
+    repeated = (data for data in activity.data if data.repeated and not data.may_hide_more)
+    found = [Notice("coverage", text) for data in repeated if (text := _repeated(data))]
     for kind, text in (
         (
             "shape",
@@ -64,14 +47,25 @@ def assumptions(activity: Activity) -> list[Notice]:
         ),
         ("branch", "The program read values that were not computed, and got plausible ones"),
     ):
-        guesses = [guess for guess in activity.guesses if guess.kind == kind]
-        places = [
-            g.operator.removeprefix("aten::") + (f" at {g.site}" if g.site else "") for g in guesses
-        ]
-        if places:
-            text += f" ({listed(places, _LISTED)}). --values real computes them."
-            found.append(Notice("guess", text))
+        if places := guessed_places(activity, kind):
+            found.append(Notice("guess", f"{text} ({places}). --values real computes them."))
     return found
+
+
+def guessed_places(activity: Activity, kind: str) -> str:
+    guesses = (guess for guess in activity.guesses if guess.kind == kind)
+    places = [
+        g.operator.removeprefix("aten::") + (f" at {g.site}" if g.site else "") for g in guesses
+    ]
+    return listed(places, _LISTED)
+
+
+def share_read(data: Data) -> str:
+    """As in "120 of 5,000 batches (2%)"."""
+    if data.share is None:
+        return f"{data.read:,.0f} batches"
+    percent = f"{data.share:.0%}" if data.share >= 0.01 else "under 1%"
+    return f"{data.read:,.0f} of {data.batches:,} batches ({percent})"
 
 
 def _work(activity: Activity) -> str:
@@ -92,30 +86,23 @@ def _work(activity: Activity) -> str:
     return f"{text}."
 
 
-def _first_cuts(activity: Activity) -> list[Loop]:
-    loops: dict[object, Loop] = {}
-    for loop in activity.loops:
-        if loop.cut and loop.kind != "steps":
-            loops.setdefault((loop.site, loop.source), loop)
-    return list(loops.values())
-
-
 def _cut(loop: Loop) -> str:
     what, unit = ("loader", "batches") if loop.kind == "loader" else ("loop", "iterations")
     place = f" at {loop.site}" if loop.site else ""
-    total = f" of {loop.length:,}" if loop.length else ""
-    return f"the {what}{place} ({len(loop.laps)}{total} {unit})"
+    total = "" if loop.is_open_ended else f" of {loop.iterations:,}"
+    return f"the {what}{place} ({loop.ran:,}{total} {unit})"
 
 
-def _scan(loop: Loop) -> str:
-    place = f" at {loop.site}" if loop.site else ""
-    if not loop.varies and loop.scanned <= len(loop.laps) + 1:
-        return ""
-    seen = f"{loop.scanned:,} batches"
-    if loop.length:
-        seen = f"{loop.scanned:,} of {loop.length:,} batches ({loop.scanned / loop.length:.0%})"
-    if not loop.varies:
-        text = f"The loader{place} gave one shape in {seen}; the rest are assumed alike."
-        return "" if loop.scanned == loop.length else text
-    rest = "" if loop.scanned == loop.length else " A larger one may be among the rest."
-    return f"Batch shapes vary in the loader{place}. Scanned {seen} and ran the largest.{rest}"
+def _repeated(data: Data) -> str:
+    place = f" at {data.site}" if data.site else ""
+    if data.share != 1:
+        return (
+            f"The loader{place} stacks samples of one shape, so {share_read(data)} were read and "
+            "copies stood in for the rest."
+        )
+    if data.varies:
+        return (
+            f"Batch shapes vary in the loader{place}. All were read once, and later epochs "
+            "repeated some of them, the largest included."
+        )
+    return ""

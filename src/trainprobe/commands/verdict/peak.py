@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trainprobe.records.activity import Activity, Allocation, Lap, Span
+from trainprobe.records.activity import Activity, Allocation, Reading, Span
 from trainprobe.records.results import PeakPhase, PhaseMemory, Share
 
 CATEGORIES = ("weights", "gradients", "optimizer_state", "activations", "temporaries", "other")
@@ -18,6 +18,8 @@ _PHASE_NAMES = {
     "optimizer": "optimizer step",
     "evaluation": "evaluation",
     "saving": "saving",
+    "between epochs": "between epochs",
+    "after training": "after training",
 }
 _PEAK_PHASES: dict[str, PeakPhase] = {"inputs": "forward", "saving": "optimizer"}
 
@@ -53,8 +55,7 @@ def peak_phase(phase: str) -> PeakPhase:
 
 def live_at_peak(activity: Activity, peak: Peak) -> list[Allocation]:
     """The allocations that were alive at the fullest moment of the peak's span."""
-    begin = activity.spans[peak.span - 1].end.tick if peak.span else 0
-    end = activity.spans[peak.span].end.tick
+    begin, end = activity.spans[peak.span].begin.tick, activity.spans[peak.span].end.tick
     changes = [(a.born, a.size) for a in activity.allocations if begin < a.born <= end]
     changes += [(a.died, -a.size) for a in activity.allocations if a.died and begin < a.died <= end]
     level, best, moment = 0, 0, begin
@@ -78,6 +79,8 @@ def categorizer(activity: Activity) -> Callable[[Allocation], str]:
             stays = died is None or died > ends[min(index + 6, len(ends) - 1)]
             return "other" if stays or died <= ends[index] else "activations"  # type: ignore[operator]
         kept = died is None or died > ends[index]
+        if phase in ("between epochs", "after training"):
+            return "other" if kept else "temporaries"
         if phase in ("inputs", "evaluation") or (phase == "forward" and kept):
             return "activations"
         recomputed = phase == "backward" and allocation.module
@@ -133,30 +136,40 @@ def largest_modules(live: list[Allocation]) -> list[Share]:
 
 
 def phase_table(activity: Activity, first_span: int = 0) -> list[PhaseMemory]:
-    setup = activity.spans[0].end
-    loaded = activity.loaded or setup
-    rows = [PhaseMemory("model loaded", loaded.allocated, setup.peak_allocated)]
+    setup = [span for span in activity.spans if span.phase == "setup"] or activity.spans[:1]
+    loaded = activity.loaded or setup[-1].end
+    rows = [PhaseMemory("model loaded", loaded.allocated, _fullest(setup).peak_allocated)]
+    counted = activity.spans[first_span:]
+    highest = _fullest(counted).peak_allocated
     for phase, name in _PHASE_NAMES.items():
-        spans = [s for s in activity.spans[first_span:-1] if s.phase == phase]
-        if phase != "inputs" and activity.spans[-1].phase == phase:
-            spans = spans or activity.spans[-1:]
+        spans = [span for span in counted if span.phase == phase]
         if phase == "inputs" and not spans and len(activity.spans) > 1:
-            spans = activity.spans[:1]
-        if spans:
-            end = max(spans, key=lambda span: (span.end.peak_allocated, span.end.allocated)).end
-            rows.append(PhaseMemory(name, end.allocated, end.peak_allocated))
-    if laps := second_epoch(activity):
-        highest = max(lap.reading.peak_allocated for lap in laps)
-        rows.append(PhaseMemory("second epoch", laps[-1].reading.allocated, highest))
+            spans = setup
+        # What the program does outside its steps is only worth a row where it takes the most.
+        is_idle = phase in ("between epochs", "after training")
+        if spans and not (is_idle and _fullest(spans).peak_allocated < highest):
+            rows.append(
+                PhaseMemory(name, _fullest(spans).allocated, _fullest(spans).peak_allocated)
+            )
+    if later := [span for span in counted if span.is_later_epoch]:
+        end = _fullest(later)
+        rows.append(PhaseMemory("second epoch", later[-1].end.allocated, _with_estimate(end)))
     return rows
 
 
-def second_epoch(activity: Activity) -> list[Lap]:
-    """The laps of the first training pass over data that had been trained on before."""
-    seen = set()
-    for loop in activity.loops:
-        if loop.kind == "loader" and loop.trains:
-            if loop.source in seen:
-                return loop.laps
-            seen.add(loop.source)
-    return []
+def _fullest(spans: list[Span]) -> Reading:
+    """Of those that ran in full, if any did."""
+    ends = [
+        span.end for span in spans if span.is_exact or span.end.peak_allocated > span.end.projected
+    ]
+    ends = ends or [span.end._replace(peak_allocated=_with_estimate(span.end)) for span in spans]
+    return max(ends, key=lambda end: (end.peak_allocated, end.allocated))
+
+
+def _with_estimate(end: Reading) -> int:
+    return max(end.peak_allocated, end.projected)
+
+
+def projected_peak(activity: Activity, first_span: int = 0) -> Span:
+    """The span in which skipped calls and iterations would have taken memory highest."""
+    return max(activity.spans[first_span:], key=lambda span: span.end.projected)

@@ -1,5 +1,6 @@
 """Every way in which a verdict may change once it has been judged. Each gives a new answer."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -11,18 +12,29 @@ Answer = TypeVar("Answer", bound=Fit)
 _MEMORY_FIELDS = (
     "verdict", "reason", "peak_allocated_bytes", "peak_reserved_bytes", "peak_device_bytes",
     "peak_device_range_bytes", "headroom_bytes", "needed_bytes", "oom_line", "peak_phase",
-    "breakdown_bytes", "growth",
+    "breakdown_bytes", "growth", "complete", "incomplete_reasons",
 )  # fmt: skip
 
 
 def undecided(fit: Answer, reason: str) -> Answer:
     """The run cannot answer the question. An OOM that was seen still stands."""
-    return fit if fit.verdict == "oom" else replace(fit, verdict="unknown", reason=reason)
+    return (
+        fit
+        if fit.verdict == "oom"
+        else replace(fit, verdict="unknown", reason=reason, complete=False)
+    )
 
 
 def outgrown(fit: Answer, reason: str = "") -> Answer:
     """What was run fits, but a run as long as the one asked about does not."""
     return replace(fit, verdict="oom", reason=reason) if fit.verdict == "fits" else fit
+
+
+def with_gaps(fit: Answer, reasons: Sequence[str]) -> Answer:
+    """The verdict rests on more than was seen."""
+    if not reasons:
+        return fit
+    return replace(fit, complete=False, incomplete_reasons=[*fit.incomplete_reasons, *reasons])
 
 
 def with_capacity(fit: Fit, capacity: int) -> Fit:

@@ -25,7 +25,7 @@ Sample = tuple[str, int, tuple[int, ...]]  # phase, bytes on the device, bytes b
 
 
 def _from_allocations(activity: Activity) -> list[Sample]:
-    """The fullest moment in each of many equal stretches of allocator events."""
+    """The moment after each of the allocator's events."""
     category, slots = categorizer(activity), {name: i for i, name in enumerate(CATEGORIES)}
     events = [(change.tick, -1, change.size) for change in activity.segments]
     for allocation in activity.allocations:
@@ -34,22 +34,18 @@ def _from_allocations(activity: Activity) -> list[Sample]:
         if allocation.died:
             events.append((allocation.died, slot, -allocation.size))
     events.sort()
-    ends = [span.end.tick for span in activity.spans]
-    width = -(-events[-1][0] // _SAMPLES)
-    sizes, allocated, reserved = [0] * len(CATEGORIES), 0, 0
-    best: dict[int, tuple[int, int, int, tuple[int, ...]]] = {}
+    # Where calls were skipped, the allocations are not the real run's.
+    spans = [span for span in activity.spans if span.begin.skips == span.end.skips]
+    ends, sizes, reserved = [span.end.tick for span in spans], [0] * len(CATEGORIES), 0
+    samples: list[Sample] = []
     for tick, slot, size in events:
         if slot < 0:
             reserved += size
             continue
         sizes[slot] += size
-        allocated += size
-        if allocated > best.get(stretch := (tick - 1) // width, (-1,))[0]:
-            best[stretch] = (allocated, tick, reserved, tuple(sizes))
-    samples: list[Sample] = []
-    for _, tick, reserved, parts in best.values():
-        span = activity.spans[min(bisect.bisect_left(ends, tick), len(ends) - 1)]
-        samples.append((span.phase, reserved + span.end.outside, parts))
+        span = spans[min(bisect.bisect_left(ends, tick), len(ends) - 1)]
+        if span.begin.tick < tick <= span.end.tick:
+            samples.append((span.phase, reserved + span.end.outside, tuple(sizes)))
     return samples
 
 

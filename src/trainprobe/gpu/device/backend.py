@@ -4,6 +4,7 @@ import ctypes
 import functools
 import re
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -45,6 +46,7 @@ class _Guard(torch._C._acc.DeviceGuard):
 
 
 interrupted: list[BaseException] = []
+_now = time.perf_counter
 _TYPE = _DeviceType.PrivateUse1
 _raise_if_pending = ctypes.pythonapi.PyErr_Occurred  # ctypes raises what is set after any call
 
@@ -78,13 +80,37 @@ def library(namespace: str) -> torch.library.Library:
     return torch.library.Library(namespace, "IMPL")
 
 
+class Busy:
+    """The time that the simulator has spent in kernels, which is not the program's."""
+
+    seconds = 0.0
+    since = 0.0  # when the kernel that is running began
+
+
+busy = Busy()
+
+
+def timed(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if busy.since:
+            return kernel(*args, **kwargs)
+        busy.since = _now()
+        try:
+            return kernel(*args, **kwargs)
+        finally:
+            busy.seconds += _now() - (busy.since or _now())  # another thread may have cleared it
+            busy.since = 0.0
+
+    return run
+
+
 def implement(name: str, kernel: Callable[..., Any], *keys: str) -> None:
     """Register `kernel` for an operator such as "aten::add.Tensor"."""
     namespace, _, operator = name.rpartition("::")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # replacing a kernel is the purpose
         for key in keys:
-            library(namespace or "aten").impl(operator, kernel, key)
+            library(namespace or "aten").impl(operator, timed(kernel), key)
 
 
 def replace_composite(name: str, kernel: Callable[..., Any]) -> None:

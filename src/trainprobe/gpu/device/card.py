@@ -10,6 +10,7 @@ import torch
 from trainprobe.gpu.allocator.config import cublas_workspace_bytes
 from trainprobe.gpu.device.backend import DEVICE, Unsupported
 from trainprobe.gpu.device.ledger import Held, Ledger
+from trainprobe.gpu.timing.progress import Progress
 from trainprobe.records.activity import Guess, Operator
 from trainprobe.records.gpu import Gpu
 from trainprobe.records.world import World
@@ -46,12 +47,17 @@ class Card:
         self.gpu = gpu
         self.real = real
         self.ledger = Ledger(total, gpu.context_bytes, capped)
-        self.sequence: list[int] = []
+        self.sequence: list[int] = []  # the calls since `take_calls`
+        self.ran: set[int] = set()  # and those before
+        self.taken = 0
+        self.clock = Progress(self.operators, gpu)
         self.guesses: dict[Guess, None] = {}
         self.assumptions: dict[str, None] = {}
         self.warnings: dict[str, None] = {}
         self.refusals: list[str] = []
         self.on_read: Callable[[torch.Tensor], None] | None = None  # hears what the host reads
+        self.on_wait: Callable[[], None] = lambda: None
+        self.on_event: Callable[[], None] = lambda: None  # the clock is about to be read
         self.compiles = False  # the program has called torch.compile
         self.estimated_bytes = 0
         self.workspaces: dict[object, int] = {}  # cuDNN's choice for each convolution
@@ -60,14 +66,28 @@ class Card:
 
     def note(self, name: str, **arguments: Any) -> None:
         """Put a transfer or a collective among the operators, for the time model."""
+        self.sequence.append(self.index_of(name, **arguments))
+
+    def index_of(self, name: str, **arguments: Any) -> int:
         key = (name, *arguments.values())
         if key not in self._noted:
             self._noted[key] = len(self.operators)
             self.operators.append(Operator(name, arguments, (), ()))
-        self.sequence.append(self._noted[key])
+        return self._noted[key]
 
     def guessed(self, kind: Literal["shape", "branch"], operator: str) -> None:
         self.guesses[Guess(kind, operator, self.ledger.where()[0])] = None
+
+    def take_calls(self) -> list[int]:
+        """Hand over the calls so far, so that the list does not grow with the run."""
+        self.clock.follow(self.sequence)
+        calls, self.sequence = self.sequence, []
+        self.ran.update(calls)
+        self.taken += len(calls)
+        return calls
+
+    def calls(self) -> int:
+        return self.taken + len(self.sequence)
 
     def assume(self, text: str) -> None:
         self.assumptions[text] = None
@@ -126,6 +146,7 @@ class Card:
     def synchronize(self) -> None:
         """The host has waited for the device, so frees that waited on other streams happen."""
         self.ledger.allocator.complete_events()
+        self.on_wait()
 
 
 card = Card()

@@ -152,6 +152,11 @@ def _figure(name: str) -> Callable[..., int]:
     return lambda device=None: getattr(card.ledger.allocator, name)
 
 
+def _allocated(device: Any = None) -> int:
+    card.ledger.refresh()
+    return card.ledger.allocator.allocated + card.ledger.owed
+
+
 def _set_fraction(fraction: float, device: Any = None) -> None:
     if not 0 <= fraction <= 1:
         raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
@@ -177,7 +182,7 @@ def _memory_functions() -> dict[str, Any]:
         return card.ledger.allocator.limit or card.ledger.total
 
     return {
-        "memory_allocated": _figure("allocated"),
+        "memory_allocated": _allocated,
         "memory_reserved": _figure("reserved"),
         "max_memory_allocated": _figure("peak_allocated"),
         "max_memory_reserved": _figure("peak_reserved"),

@@ -30,7 +30,7 @@ _WHOLE = (
 
 def install() -> None:
     ends.install()
-    backend.library("_").fallback(execute, KEY)
+    backend.library("_").fallback(backend.timed(execute), KEY)
     special = _special_kernels()
     for name in _fused_operators() - special.keys():
         implement(name, _deferred(name), KEY)

@@ -2,15 +2,19 @@
 
 import os
 from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 
 from trainprobe.gpu.allocator.caching import Block, CachingAllocator, OutOfMemory
 from trainprobe.gpu.allocator.config import AllocatorConfig
-from trainprobe.records.activity import Allocation, Reading, Role, SegmentChange, Site
+from trainprobe.records.activity import Allocation, Reading, Role, SegmentChange
+from trainprobe.records.site import Site
 from trainprobe.units import format_size
 
 Held = tuple[Block, Allocation]
+
+_MIB = 1 << 20
 
 
 class Ledger:
@@ -27,7 +31,19 @@ class Ledger:
         self.on_failure: Callable[[int], None] = lambda tried: None
         self.configured = False
         self.tick = 0
-        self._held = self._blocks = 0
+        self.by_site: dict[Site | None, int] = {}  # live bytes
+        # Levels count requested bytes, without the slack that depends on which block was free.
+        self.held = 0
+        self.owed = 0  # what the real run would hold beyond that, had no call been skipped
+        self.high = 0  # the most held since somebody last set this
+        self.verified = 0  # the most held while nothing was owed
+        self.highest = 0  # the same, with the levels that skipped calls would have reached
+        self.review: Callable[[int], None] | None = None  # hears of a request above `highest`
+        self.settle: Callable[[], None] = lambda: None  # takes what is owed
+        self.refresh: Callable[[], None] = lambda: None  # brings `owed` up to date
+        self.skips = 0
+        self._slack = 0  # allocated less held, when `verified` was reached
+        self._estimate = 0
         # Apart from the allocator's own peaks, which the program may reset.
         self._peak_allocated = self._peak_reserved = 0
 
@@ -37,8 +53,26 @@ class Ledger:
             return self._take(size, stream, role)
         except OutOfMemory as error:
             tried = error.tried
+        self.fail(tried)
+
+    def fail(self, tried: int) -> NoReturn:
         self.on_failure(tried)
         raise torch.OutOfMemoryError(self._complaint(tried))
+
+    def claim(self, rise: int) -> None:
+        """A skipped call would have gone this far above the present level."""
+        self.skips += 1
+        level = self.held + self.owed + rise
+        if self.allocator.capacity is not None and level > self.allocator.capacity:
+            self.settle()
+            self.fail(rise)
+        self._reach(level)
+
+    def leeway(self) -> int:
+        """How much more may be held before what was seen in full is run in full again."""
+        capacity = self.allocator.capacity
+        free = self.verified if capacity is None else capacity - self.allocator.reserved
+        return max(_MIB, self.verified // 500, min(self.verified // 20, free // 2))
 
     def take_if_free(self, size: int, stream: int) -> Held | None:
         """Allocate a workspace that its kernel can do without."""
@@ -51,8 +85,9 @@ class Ledger:
         block, allocation = held
         self.tick += 1
         allocation.died = self.tick
-        self._held -= -(-allocation.requested // 512) * 512
-        self._blocks -= 1
+        size = (allocation.requested + 511) & -512
+        self.held -= size
+        self.by_site[allocation.site] -= size
         self.allocator.free(block)
 
     def take_outside(self, size: int) -> None:
@@ -64,39 +99,58 @@ class Ledger:
     def free_bytes(self) -> int:
         return max(self.total - self.outside - self.allocator.reserved, 0)
 
-    def read(self, operators: int) -> Reading:
+    def read(self) -> Reading:
         """The present figures. Starts the peaks afresh."""
         allocated, reserved = self.allocator.allocated, self.allocator.reserved
-        peaks = max(self._peak_allocated, allocated), max(self._peak_reserved, reserved)
-        self._peak_allocated, self._peak_reserved = allocated, reserved
+        peaks = self._peak_allocated, max(self._peak_reserved, reserved)
+        estimate = self._estimate and self._estimate + self._slack
+        self._peak_allocated = 0 if self.owed else allocated
+        self._peak_reserved, self._estimate = reserved, 0
+        held, skips = self.held + self.owed, self.skips
         return Reading(
-            allocated,
-            reserved,
-            *peaks,
-            self.outside,
-            self._held,
-            self._blocks,
-            self.tick,
-            operators,
+            allocated + self.owed, reserved, *peaks, self.outside, held, estimate, skips, self.tick
         )
 
     def _take(self, size: int, stream: int, role: Role) -> Held:
-        allocator = self.allocator
+        allocator, rounded = self.allocator, (size + 511) & -512
         if not self.configured:  # scripts set the variable at any time before their first tensor
             allocator.config = AllocatorConfig.from_environment(os.environ)
             self.configured = True
-        block = allocator.malloc(size, stream)
+        if self.review is not None and self.held + self.owed + rounded > self.highest:
+            self.review(rounded)
+        try:
+            block = allocator.malloc(size, stream)
+        except OutOfMemory:
+            if self.review is None:
+                raise
+            self.settle()
+            block = allocator.malloc(size, stream)
         self.tick += 1
-        self._held += -(-size // 512) * 512
-        self._blocks += 1
-        if allocator.allocated > self._peak_allocated:
-            self._peak_allocated = allocator.allocated
+        self.held = held = self.held + rounded
+        if held > self.high:
+            self.high = held
+        if self.owed:
+            self._reach(held + self.owed)
+        else:
+            if allocator.allocated > self._peak_allocated:
+                self._peak_allocated = allocator.allocated
+            if held > self.verified:
+                self.verified, self._slack = held, allocator.allocated - held
+                self.highest = max(self.highest, held)
         site, module = self.where()
+        self.by_site[site] = self.by_site.get(site, 0) + rounded
         allocation = Allocation(
             block.size, size, block.address, stream, self.tick, site, module, None, role
         )
         self.allocations.append(allocation)
         return block, allocation
+
+    def _reach(self, level: int) -> None:
+        if level > self._estimate:
+            self._estimate = level
+            self.highest = max(self.highest, level)
+        if level > self.allocator.peak_allocated:  # which the program may ask for
+            self.allocator.peak_allocated = level
 
     def _note_segment(self, address: int, size: int, stream: int) -> None:
         self.segments.append(SegmentChange(self.tick + 1, address, size, stream))

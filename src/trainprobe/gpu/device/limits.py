@@ -69,7 +69,7 @@ def card_warnings() -> list[str]:
 
 
 def _multiplies_in(dtype: str) -> bool:
-    calls = (card.operators[index] for index in set(card.sequence))
+    calls = (card.operators[index] for index in card.ran.union(card.sequence))
     return any(
         call.name in (*PRODUCTS.split(), "aten::convolution")
         and any(output.dtype == dtype for output in call.outputs)

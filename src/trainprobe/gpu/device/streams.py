@@ -1,7 +1,6 @@
 """Streams and events. Work is never pending, but each stream has its own pool of memory."""
 
 import itertools
-import time
 from typing import Any
 
 import torch
@@ -12,19 +11,21 @@ _ids = itertools.count(1)
 
 
 class Event:
-    """Its times are the host's, and say nothing about the GPU."""
+    """Its time is when the device would get to it."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.device = card.device
         self._stream = 0
-        self._operators = len(card.sequence)
+        self._operators = card.calls()
         self._waiting: list[Any] = []
-        self._time = time.perf_counter()
+        self._time = 0.0
 
     def record(self, stream: "Stream | None" = None) -> None:
         self._stream = card.thread.stream if stream is None else stream.stream_id
-        self._time = time.perf_counter()
-        self._operators = len(card.sequence)
+        card.on_event()
+        card.clock.follow(card.sequence)
+        self._time = card.clock.finish()
+        self._operators = card.calls()
         self._waiting = card.ledger.allocator.pending()
 
     def wait(self, stream: "Stream | None" = None) -> None:
@@ -35,8 +36,10 @@ class Event:
 
     def synchronize(self) -> None:
         """Blocks freed before the event are safe now. Later ones are if nothing has run since."""
+        card.on_event()
+        card.clock.host = max(card.clock.host, self._time)
         card.ledger.allocator.complete(self._waiting)
-        if self._operators == len(card.sequence):
+        if self._operators == card.calls():
             card.ledger.allocator.complete_events(self._stream)
 
     def elapsed_time(self, end: "Event") -> float:
@@ -68,6 +71,7 @@ class Stream:
 
     def synchronize(self) -> None:
         card.ledger.allocator.complete_events(self.stream_id)
+        card.on_wait()
 
     def is_capturing(self) -> bool:
         return False

@@ -1,14 +1,16 @@
 """The host launches operators while the device runs earlier ones. Whichever lags sets the time."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from trainprobe.gpu.timing.collectives import LAUNCH_SECONDS, collective_seconds
 from trainprobe.gpu.timing.costs import Cost, Costs
 from trainprobe.gpu.timing.probes import measured_scales
 from trainprobe.gpu.timing.rates import fitted_constants, has_rates
-from trainprobe.records.activity import Operator
+from trainprobe.records.activity import SKIPPED, Operator
 from trainprobe.records.gpu import Gpu
 from trainprobe.records.results import Bound
 from trainprobe.records.world import COLLECTIVE
@@ -20,6 +22,18 @@ _UNMEASURED = (
     "recurrent", "sorting", "indexing", "transfer", "communication", "other",
     "wide grouped convolution",
 )  # fmt: skip
+
+
+class Lag(NamedTuple):
+    """How a stretch of calls moves the host and the device on, wherever each stood before.
+
+    Every call adds to a moment or takes the later of two, so four numbers say it exactly.
+    """
+
+    host_after_host: float
+    device_after_host: float
+    host_after_device: float
+    device_after_device: float
 
 
 @dataclass(frozen=True)
@@ -65,22 +79,44 @@ class Lanes:
         self._operators, self._gpu, self._spread = operators, gpu, constants["range.device"]
         self._model = Costs(gpu, backend, constants, measured_scales(gpu))
         self._costs: dict[int, Cost] = {}
-        self._host = self._device = self._link = 0.0
+        self.launched = 0
+        self._lags: dict[int, Lag] = {}
+        self.host = self.device = self.link = 0.0
 
     def repeat(self, sequence: Sequence[int]) -> Prediction:
         """The second of two passes, which begins with the backlog that a loop would have."""
-        self._host = self._device = self._link = 0.0
+        self.host = self.device = self.link = 0.0
         self.run(sequence)
         return self.run(sequence)
 
     def run(self, sequence: Sequence[int]) -> Prediction:
         """How much later everything is finished, for having `sequence` added."""
-        counts = Counter(sequence)
-        for index in counts.keys() - self._costs.keys():
-            self._costs[index] = self._cost(self._operators[index])
-        before = self._finish()
-        self._advance(self._costs[index] for index in sequence)
-        return self._summary(self._finish() - before, counts)
+        before = self.finish()
+        self.advance(sequence)
+        return self._summary(self.finish() - before, self._counts(sequence))
+
+    def lag(self, index: int) -> Lag:
+        """Of an operator that stands for skipped calls."""
+        if index not in self._lags:
+            skipped, before = self._operators[index].arguments, (self.host, self.device, self.link)
+            ends = []
+            for start in ((0.0, -math.inf, -math.inf), (-math.inf, 0.0, 0.0)):
+                self.host, self.device, self.link = start
+                self.advance(skipped["calls"])
+                ends += [self.host, max(self.device, self.link)]
+            self.host, self.device, self.link = before
+            self._lags[index] = Lag(*(end * skipped["share"] for end in ends))
+        return self._lags[index]
+
+    def _counts(self, sequence: Iterable[int]) -> dict[int, float]:
+        counts: dict[int, float] = {}
+        for index, times in Counter(sequence).items():
+            call = self._operators[index]
+            is_skipped = call.name == SKIPPED
+            share = call.arguments["share"] if is_skipped else 1
+            for inner in call.arguments["calls"] if is_skipped else [index]:
+                counts[inner] = counts.get(inner, 0) + times * share
+        return counts
 
     def _cost(self, call: Operator) -> Cost:
         if call.name == COLLECTIVE:
@@ -88,9 +124,17 @@ class Lanes:
             return Cost("communication", seconds, LAUNCH_SECONDS, waits=waits)
         return self._model.of(call)
 
-    def _advance(self, costs: Iterable[Cost]) -> None:
-        host, device, link = self._host, self._device, self._link
-        for each in costs:
+    def advance(self, sequence: Iterable[int]) -> None:
+        host, device, link = self.host, self.device, self.link
+        for index in sequence:
+            self.launched += 1
+            if (each := self._costs.get(index)) is None:
+                if self._operators[index].name == SKIPPED:
+                    a, b, c, d = self.lag(index)
+                    self.launched += len(self._operators[index].arguments["calls"]) - 1
+                    host, device = max(host + a, device + c), max(host + b, device + d)
+                    continue
+                each = self._costs[index] = self._cost(self._operators[index])
             host += each.host
             if each.kind == "communication":  # on its own stream, once its input is ready
                 link = max(host, device, link) + each.device
@@ -98,12 +142,12 @@ class Lanes:
             else:
                 device = max(host, device) + each.device
                 host = device if each.waits else host
-        self._host, self._device, self._link = host, device, link
+        self.host, self.device, self.link = host, device, link
 
-    def _finish(self) -> float:
-        return max(self._host, self._device, self._link)
+    def finish(self) -> float:
+        return max(self.host, self.device, self.link)
 
-    def _summary(self, seconds: float, counts: Mapping[int, int]) -> Prediction:
+    def _summary(self, seconds: float, counts: Mapping[int, float]) -> Prediction:
         kinds: dict[str, float] = {}
         flops = arithmetic = host = 0.0
         for index, count in counts.items():

@@ -1,11 +1,12 @@
 """Finds the steady step in a recorded run, and predicts it."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from trainprobe.gpu.timing.predict import Lanes, Prediction
 from trainprobe.gpu.timing.rates import has_rates
-from trainprobe.records.activity import Activity
+from trainprobe.records.activity import SKIPPED, Activity
 from trainprobe.records.gpu import Gpu
 
 
@@ -26,21 +27,21 @@ def span_seconds(activity: Activity, gpu: Gpu) -> list[Prediction | None]:
     """One for each span. Launches hidden behind earlier spans' kernels are not counted again."""
     if not has_rates(gpu):
         return [None] * len(activity.spans)
-    timeline = Lanes(activity.operators, gpu, activity.backend)
-    return [timeline.run(_calls(activity, index)) for index in range(len(activity.spans))]
+    lanes = Lanes(activity.operators, gpu, activity.backend)
+    return [lanes.run(span.calls) for span in activity.spans]
 
 
 def step_time(activity: Activity, gpu: Gpu) -> StepTime | None:
     """The median step, or None if the card has no rates or the run no whole step."""
     if not has_rates(gpu):
         return None
-    timeline = Lanes(activity.operators, gpu, activity.backend)
+    lanes = Lanes(activity.operators, gpu, activity.backend)
     known: dict[tuple[int, ...], Prediction] = {}
     steps = []
     for window in step_windows(activity):
-        calls = tuple(call for index in window.spans for call in _calls(activity, index))
+        calls = tuple(call for index in window.spans for call in activity.spans[index].calls)
         if calls:
-            known[calls] = known.get(calls) or timeline.repeat(calls)
+            known[calls] = known.get(calls) or lanes.repeat(calls)
             steps.append(StepTime(known[calls].times(1 / window.steps), window.batches))
     steps.sort(key=lambda step: step.prediction.seconds)
     return steps[len(steps) // 2] if steps else None
@@ -48,12 +49,13 @@ def step_time(activity: Activity, gpu: Gpu) -> StepTime | None:
 
 def step_windows(activity: Activity) -> list[Window]:
     """From one update to the next by the same optimizer, without evaluation or saving."""
-    first = activity.failures[-1].span + 1 if activity.failures else 0
+    first = activity.after_failures()
     spans = activity.spans
     if not activity.backwards:
         return _inference(activity, first)
     # Each begins just after an update, so the first step, which sets things up, is left out.
-    starts = [i for i in range(first + 1, len(spans)) if spans[i].update > spans[i - 1].update]
+    early = (i for i in range(first + 1, len(spans)) if spans[i].is_early and spans[i - 1].is_early)
+    starts = [i for i in early if spans[i].update > spans[i - 1].update]
     period = _period(activity, starts)
     if len(starts) <= period and starts:
         starts.insert(0, next((i for i in range(first, starts[0]) if _trains(activity, i)), first))
@@ -74,10 +76,10 @@ def _trains(activity: Activity, index: int) -> bool:
 
 def _inference(activity: Activity, first: int) -> list[Window]:
     """Spans do not end between forward passes, so a step is the mean of them all."""
-    done = activity.forwards - (activity.failures[-1].forwards if activity.failures else 0)
     later = range(first, len(activity.spans))
     kept = [i for i in later if activity.spans[i].phase in ("forward", "evaluation")]
-    return [Window(kept, 1, done)] if done and kept else []
+    done = sum(activity.spans[i].forwards for i in kept)
+    return [Window(kept, 1, done)] if done else []
 
 
 def _period(activity: Activity, starts: list[int]) -> int:
@@ -86,13 +88,16 @@ def _period(activity: Activity, starts: list[int]) -> int:
         return 1
     marks = []
     for start in starts:
-        calls = (activity.operators[call] for call in set(_calls(activity, start - 1)))
+        calls = (
+            activity.operators[call]
+            for call in _expanded(activity, activity.spans[start - 1].calls)
+        )
         shapes = frozenset(t.shape for call in calls for t in call.written if t.shape)
         marks.append((activity.spans[start - 1].site, shapes))
     lengths = range(1, len(marks) // 2 + 1)
     return next((n for n in lengths if marks[n:] == marks[:-n]), 1)
 
 
-def _calls(activity: Activity, index: int) -> list[int]:
-    start = activity.spans[index - 1].end.operators if index else 0
-    return activity.sequence[start : activity.spans[index].end.operators]
+def _expanded(activity: Activity, calls: Sequence[int]) -> set[int]:
+    skipped = (activity.operators[call] for call in set(calls))
+    return set(calls).union(*(each.arguments["calls"] for each in skipped if each.name == SKIPPED))

@@ -44,8 +44,10 @@ class Accelerator(Device):
             self._limit(outside - self._others, total)
         self.settle(survived=False)
         held = stats.get("requested_bytes.all.current", allocated)
-        blocks = stats.get("allocation.all.current", 0)
-        return Reading(allocated, reserved, *peaks, max(outside - self._others, 0), held, blocks)
+        return Reading(allocated, reserved, *peaks, max(outside - self._others, 0), held)
+
+    def held(self) -> int:
+        return self._api.memory_allocated(self._index) if self._api.is_initialized() else 0
 
     def settle(self, survived: bool) -> None:
         """cuDNN asks for workspaces that it can do without, and the allocator counts those too."""

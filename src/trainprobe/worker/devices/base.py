@@ -3,12 +3,13 @@
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from trainprobe.records.activity import Activity, Reading, Role, Site
+from trainprobe.records.activity import Activity, Allocation, Reading, Role
+from trainprobe.records.site import Site
 from trainprobe.worker.devices.clock import Clock
 
 Where = Callable[[], tuple[Site | None, str]]
@@ -18,6 +19,7 @@ class Device(ABC):
     """The defaults suit real devices, which cannot say what each allocation was for."""
 
     kind: str  # the device type that programs name
+    is_simulated = False
 
     def __init__(self) -> None:
         self.on_failure: Callable[[int], None] = lambda tried: None
@@ -44,12 +46,36 @@ class Device(ABC):
         """How many have run, where they are counted."""
         return 0
 
+    def take_calls(self) -> list[int]:
+        """The operators since this was last asked, where they are recorded."""
+        return []
+
+    def live_by_site(self) -> Mapping[Site | None, int]:
+        """Bytes by the line that allocated them, where that is known."""
+        return {None: self.held()}
+
+    @abstractmethod
+    def held(self) -> int:
+        """Bytes in use now. Unlike `read`, it leaves the peaks alone."""
+
+    def forget(self, keep: Callable[[Allocation], bool]) -> None:
+        """Drop the allocations that have been recorded, but for these."""
+        return
+
+    def is_rebuilt(self, site: Site | None) -> bool:
+        """Whether most of that line's memory is one recent tensor, as after a concatenation."""
+        return False
+
+    def recorded(self) -> int:
+        """How many allocations are on record."""
+        return 0
+
     def tag(self, tensors: Iterable[torch.Tensor], role: Role) -> None:
         for tensor in stored_parts(tensors):
             if tensor.device.type == self.kind and tensor.layout == torch.strided:
                 self._roles[tensor.untyped_storage()] = role
 
-    def census(self) -> dict[str, int]:
+    def census(self) -> Mapping[str, int]:
         """The bytes of tagged tensors that are alive."""
         total: Counter[str] = Counter()
         for storage, role in list(self._roles.items()):

@@ -24,6 +24,9 @@ class _Tracked(Device):
     def operators(self) -> int:
         return self._tracker.operators
 
+    def held(self) -> int:
+        return self._tracker.live
+
     def tag(self, tensors: Iterable[torch.Tensor], role: Role) -> None:
         tensors = list(stored_parts(tensors))
         for tensor in tensors:  # weights that were read from a file came from no operator
@@ -47,7 +50,7 @@ class Cpu(_Tracked):
         live, peak = self._tracker.live, self._tracker.take_peak()
         self._highest = max(self._highest, peak)
         outside = max(self._resident_peak() - self._highest, 0)
-        return Reading(live, live, peak, peak, outside, live, self._tracker.count)
+        return Reading(live, live, peak, peak, outside, live)
 
     def describe(self, activity: Activity) -> list[str]:
         activity.device, activity.capacity = "CPU", self._memory or self._free
@@ -84,9 +87,7 @@ class Mps(_Tracked):
         allocated = torch.mps.current_allocated_memory()
         driver = torch.mps.driver_allocated_memory()
         peak = max(self._tracker.take_peak(), allocated)
-        return Reading(
-            allocated, driver, peak, max(driver, peak), 0, allocated, self._tracker.count
-        )
+        return Reading(allocated, driver, peak, max(driver, peak), 0, allocated)
 
     def describe(self, activity: Activity) -> list[str]:
         activity.device, activity.capacity = "Apple GPU (MPS)", self._capacity

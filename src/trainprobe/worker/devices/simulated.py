@@ -1,22 +1,31 @@
 """The virtual GPU, as a device."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
 from trainprobe.gpu.device import distributed, limits
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.tensors import buffer_of, is_virtual
-from trainprobe.records.activity import Activity, Reading, Role
+from trainprobe.records.activity import Activity, Allocation, Reading, Role
+from trainprobe.records.site import Site
 from trainprobe.records.world import World
 from trainprobe.worker.devices.base import Device, Where, stored_parts
+from trainprobe.worker.devices.predicted_clock import PredictedClock
 from trainprobe.worker.devices.switches import backend_switches
+
+_RECENT = 10_000  # allocations
+_NO_CENSUS: Mapping[str, int] = {}  # each allocation has its role
 
 
 class Simulated(Device):
+    is_simulated = True
+
     def __init__(self, world: World | None = None) -> None:
         super().__init__()
         self.kind = card.kind
+        self.clock: PredictedClock = PredictedClock()
+        card.clock.switches = backend_switches
         if world is not None:
             distributed.join(world)
 
@@ -27,10 +36,33 @@ class Simulated(Device):
         pass  # the program's own waits decide when blocks on other streams are freed
 
     def read(self) -> Reading:
-        return card.ledger.read(len(card.sequence))
+        return card.ledger.read()
 
     def operators(self) -> int:
-        return len(card.sequence)
+        return card.calls()
+
+    def take_calls(self) -> list[int]:
+        return card.take_calls()
+
+    def live_by_site(self) -> Mapping[Site | None, int]:
+        return card.ledger.by_site
+
+    def census(self) -> Mapping[str, int]:
+        return _NO_CENSUS
+
+    def held(self) -> int:
+        return card.ledger.held + card.ledger.owed
+
+    def forget(self, keep: Callable[[Allocation], bool]) -> None:
+        card.ledger.allocations = list(filter(keep, card.ledger.allocations))
+
+    def is_rebuilt(self, site: Site | None) -> bool:
+        recent = (each for each in card.ledger.allocations[-_RECENT:] if each.site == site)
+        most = card.ledger.by_site.get(site, 0) / 2
+        return any(each.died is None and each.requested > most for each in recent)
+
+    def recorded(self) -> int:
+        return len(card.ledger.allocations)
 
     def tag(self, tensors: Iterable[torch.Tensor], role: Role) -> None:
         for tensor in stored_parts(tensors):
@@ -41,7 +73,7 @@ class Simulated(Device):
         activity.device, activity.capacity = card.gpu.title, card.ledger.total
         activity.allocations, activity.segments = card.ledger.allocations, card.ledger.segments
         activity.final_segments = card.ledger.allocator.segments()
-        activity.operators, activity.sequence = card.operators, card.sequence
+        activity.operators = card.operators
         activity.backend = backend_switches()
         activity.guesses, activity.estimated_bytes = list(card.guesses), card.estimated_bytes
         activity.warnings += [*card.warnings, *limits.card_warnings()]

@@ -14,7 +14,7 @@ class TensorTracker(TorchDispatchMode):
 
     def __init__(self, kind: str) -> None:
         super().__init__()
-        self.live = self.count = self.operators = 0
+        self.live = self.operators = 0
         self._peak = 0
         self._kind = kind
         self._sizes: dict[int, int] = {}
@@ -48,7 +48,6 @@ class TensorTracker(TorchDispatchMode):
             return
         storage = tensor.untyped_storage()
         if id(storage) not in self._sizes:
-            self.count += 1
             weakref.finalize(storage, self._forget, id(storage))
         self.resized(id(storage), storage.nbytes())
 
@@ -63,4 +62,3 @@ class TensorTracker(TorchDispatchMode):
 
     def _forget(self, key: int) -> None:
         self.live -= self._sizes.pop(key)
-        self.count -= 1

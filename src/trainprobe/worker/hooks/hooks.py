@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import nn
@@ -22,6 +22,8 @@ from trainprobe.worker.nesting import first_tensor
 # Given a model and a function that runs it as the program asked, returns the output.
 AroundModel = Callable[[nn.Module, Callable[[], Any]], Any]
 
+_now = time.perf_counter  # the real one
+_is_tracing = torch.jit.is_tracing  # the tracer would record what listeners ask of tensors
 _MOVES = ("to", "cuda", "xpu", "to_empty", "half", "bfloat16", "float")
 
 
@@ -36,9 +38,13 @@ class Hooks:
         self.places = Places()
         self.thread = _Thread()
         self.around_models: list[AroundModel] = []  # the last is the outermost
+        # Given the original, runs a module or an optimizer's step, or stands in for it.
+        self.run_module: Callable[..., Any] = lambda call, module, args, kwargs: call(
+            module, *args, **kwargs
+        )
+        self.run_step: Callable[..., Any] = lambda step, *args, **kwargs: step(*args, **kwargs)
         self.backwards = 0
         self.in_backward = 0
-        self.module_calls = 0
         self.overhead = 0.0  # seconds spent in listeners
         self._methods: dict[str, list[Callable[..., None]]] = {}
         self._on_error = on_error
@@ -62,6 +68,7 @@ class Hooks:
         self.replace(torch.amp.GradScaler, "scale", self._scale)
         self.replace(torch.amp.GradScaler, "step", self._scaled_step)
         self.replace(Optimizer, "add_param_group", self._add_group)
+        self._route_steps()
         for name in _MOVES:
             self.replace(nn.Module, name, self._move)
         self._undo.append(register_optimizer_step_pre_hook(self._before_step).remove)
@@ -103,19 +110,29 @@ class Hooks:
     def emit(self, event: str, *details: Any) -> None:
         if not (methods := self._methods.get(event)):
             return
-        began, self.thread.busy = time.perf_counter(), True
+        began, self.thread.busy = _now(), True
         try:
-            with torch.no_grad():
+            with torch.set_grad_enabled(False):
                 for method in methods:
                     method(*details)
         except Exception as error:
             self._on_error(error)
         finally:
             self.thread.busy = False
-            self.overhead += time.perf_counter() - began
+            self.overhead += _now() - began
+
+    def _route_steps(self) -> None:
+        """torch wraps each class's `step` in its hooks. Ours goes inside them."""
+        with_hooks, optimizer = Optimizer.profile_hook_step, cast(Any, Optimizer)
+
+        def wrap(step: Callable[..., Any]) -> Callable[..., Any]:
+            return with_hooks(functools.wraps(step)(lambda *a, **k: self.run_step(step, *a, **k)))
+
+        optimizer.profile_hook_step = staticmethod(wrap)
+        self._undo.append(lambda: setattr(optimizer, "profile_hook_step", staticmethod(with_hooks)))
 
     def _is_deaf(self) -> bool:
-        return self.thread.busy or os.getpid() != self._pid
+        return self.thread.busy or os.getpid() != self._pid or _is_tracing()
 
     def _call(self, call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self._threads and threading.current_thread() is not threading.main_thread():
@@ -135,11 +152,10 @@ class Hooks:
         return output
 
     def _run(self, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        self.module_calls += 1
         names = self.places.calls.names
         names.append(self.places.name_of(module))
         try:
-            output = call(module, *args, **kwargs)
+            output = self.run_module(call, module, args, kwargs)
             if torch.is_grad_enabled() and not self.in_backward:
                 self.emit("returned", module, output)
         finally:

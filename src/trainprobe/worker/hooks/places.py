@@ -8,10 +8,14 @@ import weakref
 from types import CodeType
 from typing import Any
 
+import torch
 from torch import nn
 
-from trainprobe.records.activity import Site
+from trainprobe.records.site import Site
 from trainprobe.worker.launch.frames import is_own_file, is_user_file
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARY = "<library>"
 
 
 class _Calls(threading.local):
@@ -25,31 +29,39 @@ class Places:
         self.stacks = False
         self._stacks: dict[tuple[tuple[CodeType, int], ...], Site] = {}
         self._folder = os.getcwd() + os.sep
-        self._files: dict[CodeType, str] = {}  # empty for code that is not the user's
-        self._sites: dict[tuple[CodeType, int], Site] = {}
+        self._files: dict[CodeType, str] = {}  # empty for torch's code and ours
+        self._sites: dict[object, Site] = {}
         self._names: dict[int, str] = {}
 
     def here(self) -> tuple[Site | None, str]:
+        """For an allocation. Under a trainer library, all are on one line of the user's."""
         names = self.calls.names
-        return self._stacked() if self.stacks else self.site(), names[-1] if names else ""
+        return self._stacked() if self.stacks else self.site(True), names[-1] if names else ""
 
-    def site(self) -> Site | None:
-        """Asked for every allocation, so each answer is kept."""
+    def site(self, within: bool = False) -> Site | None:
         frame: Any = sys._getframe(1)
-        files = self._files
+        files, library = self._files, None
         while frame is not None:
-            code = frame.f_code
-            file = files.get(code)
+            file = files.get(frame.f_code)
             if file is None:
-                name = code.co_filename
-                file = files[code] = name.removeprefix(self._folder) if is_user_file(name) else ""
-            if file:
-                key = (code, frame.f_lasti)
-                if key not in self._sites:
-                    self._sites[key] = Site(file, frame.f_lineno or 0, code.co_name)
-                return self._sites[key]
+                file = files[frame.f_code] = self._file(frame.f_code.co_filename)
+            if file is _LIBRARY:
+                library = library or (within and frame)
+            elif file:
+                key = (frame.f_code, frame.f_lasti, library and (library.f_code, library.f_lasti))
+                return self._sites.get(key) or self._new_site(key, file, frame, library)
             frame = frame.f_back
         return None
+
+    def _file(self, name: str) -> str:
+        if is_user_file(name):
+            return name.removeprefix(self._folder)
+        return "" if is_own_file(name) or name.startswith(_TORCH) else _LIBRARY
+
+    def _new_site(self, key: object, file: str, frame: Any, library: Any) -> Site:
+        within = f"{library.f_code.co_filename}:{library.f_lineno}" if library else ""
+        site = self._sites[key] = Site(file, frame.f_lineno or 0, frame.f_code.co_name, (), within)
+        return site
 
     def site_of(self, error: BaseException) -> Site | None:
         """The user's line that was running when the error was raised."""

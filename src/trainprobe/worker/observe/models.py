@@ -8,6 +8,8 @@ from torch import nn
 
 from trainprobe.worker.devices.base import Device, local_part
 
+UPDATES = 3
+
 
 class Models:
     """Holds everything weakly: what the program deletes must be freed."""
@@ -16,6 +18,7 @@ class Models:
         self.optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, int]
         self.optimizers = weakref.WeakKeyDictionary()  # with the updates that each has made
         self._device = device
+        self._first: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
     def add_model(self, model: nn.Module) -> bool:
@@ -24,6 +27,18 @@ class Models:
             return False
         self._models[id(model)] = model
         return True
+
+    def first_weight(self, model: nn.Module) -> torch.Tensor | None:
+        """Asked at every call, where walking the model would be slow."""
+        owner = self._first.get(id(model)) if id(model) in self._models else None
+        if owner is None:
+            owner = next((part for part in model.modules() if _own_weight(part) is not None), model)
+            self._first[id(model)] = owner
+        return _own_weight(owner)
+
+    def are_warm(self) -> bool:
+        """Optimizer state first meets activations in the second update."""
+        return all(count >= UPDATES for count in self.optimizers.values())
 
     def parameters(self) -> list[torch.Tensor]:
         found = [weight for model in self._models.values() for weight in model.parameters()]
@@ -58,3 +73,7 @@ class Models:
             for state in list(optimizer.state.values()):
                 values = state.values() if isinstance(state, dict) else [state]
                 yield from (value for value in values if isinstance(value, torch.Tensor))
+
+
+def _own_weight(module: nn.Module) -> torch.Tensor | None:
+    return next((weight for weight in module._parameters.values() if weight is not None), None)

@@ -1,5 +1,6 @@
 """Follows a program through its phases, and counts its steps."""
 
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -8,50 +9,54 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
-from trainprobe.records.activity import Activity, Failure, Loop, Phase, Reading
+from trainprobe.records.activity import Activity, Failure, Phase, Reading
+from trainprobe.records.loops import SAVING
+from trainprobe.records.trial import Pace, TimingOptions
 from trainprobe.when_imported import when_imported
 from trainprobe.worker.devices.base import Device
 from trainprobe.worker.hooks.hooks import Hooks
 from trainprobe.worker.hooks.listener import Listener
 from trainprobe.worker.nesting import first_tensor, leaves, tensors_in
-from trainprobe.worker.observe.gauge import Gauge
 from trainprobe.worker.observe.models import Models
 from trainprobe.worker.observe.phases import Phases
 from trainprobe.worker.observe.sharding import tensor_parallel_size
-from trainprobe.worker.pace.pacer import UPDATES, Pacer, Pass
+from trainprobe.worker.pace.pacer import Pacer
 
 _FRUITLESS_FAILURES = 64
+_KEPT_FAILURES = 1000
+_KEPT_STEPS = 2000
 _ELSEWHERE_SECONDS = 5.0
-_TYPICAL_CAPACITY = 8 << 30
+_SAYING_SECONDS = 0.1
+_WRITING_A_BYTE = 1 / 500e6  # an allowance: a simulated checkpoint is mostly holes
+_now = time.perf_counter  # the real one
 
 
 class Watcher(Listener):
-    def __init__(
-        self,
-        hooks: Hooks,
-        device: Device,
-        shorten: bool,
-        capacity: int | None,
-        say: Callable[[str], None],
-    ) -> None:
+    def __init__(self, hooks: Hooks, device: Device, pace: Pace, timing: TimingOptions) -> None:
         self.activity = Activity()
-        self.device = device
-        self.say = say
+        self.hooks, self.places, self.device = hooks, hooks.places, device
+        self.say: Callable[[str], None] = lambda text: None
+        self.on_first_model: Callable[[], None] = lambda: None
         self.ranks = 1
-        self.hooks, self.places = hooks, hooks.places
         self.models = Models(device)
-        self.gauge = Gauge(device)
-        self.phases = Phases(self.activity, device, self.gauge, self.places)
-        self.pacer = Pacer(self.activity, hooks, self.gauge, shorten, capacity or _TYPICAL_CAPACITY)
-        self.pacer.is_warm = lambda: all(n >= UPDATES for n in self.models.optimizers.values())
-        self._stepping: list[weakref.ref[torch.optim.Optimizer]] = []
+        self.phases = Phases(self.activity, device, self.places)
+        self.pacer = Pacer(self.activity, device, self.phases, pace, timing)
+        self.pacer.is_warm = self.models.are_warm
+        self.replays = False  # calls that have been seen may be skipped
+        self.is_model_on_device = False  # of the one being called
+        # For the loader that gave the last batch:
+        self.values_used = 0  # times that the program went by the values in its data
+        self.input_shape: Any = None  # of the first model since; None until one is called
+        self._thread = threading.get_ident()
+        self._stepping: list[weakref.ref[Optimizer]] = []
         self._is_backward_ours = False  # it runs on the device
         self._has_gradients = False  # a backward pass has run since the last update
         self._scoring: int | None = None  # the model that began the current evaluation
-        self._largest_input = 0
-        self._elsewhere: list[float] = []  # when backward ran without the device
-        self._on_device = False  # of the model being called
+        self._elsewhere = 0.0  # when backward first ran without the device
+        self._recorded = 0  # allocations, when the backward pass or the optimizer's step began
+        self._said = 0.0
         device.attach(self.places.here, self.failed)
 
     def install(self) -> None:
@@ -64,57 +69,62 @@ class Watcher(Listener):
             lambda module, name, parameter: self.device.tag([parameter], "weights")
         )
 
-    def between_steps(self) -> bool:
-        """False while a graph is being built, as in a hand-unrolled recurrence."""
-        return self.phases.current != "forward"
+    def may_replay(self) -> bool:
+        until = self.pacer.pace.full_from
+        is_due = until is None or self.activity.updates < until
+        return self.replays and is_due and threading.get_ident() == self._thread
 
-    def fetching(self, loader: Pass) -> None:
-        """A loader is asked for a batch. A `for` loop that is waiting for it is the same loop."""
+    def note_unsteady(self) -> None:
+        """A call that had been skipped did something else when it next ran in full."""
+        if (site := self.places.site()) not in self.activity.unsteady:
+            self.activity.unsteady.append(site)
+
+    def fetching(self) -> None:
         self._scoring = None
-        for other in self.pacer.open:
-            if other.loop.kind == "for" and not other.in_body and not other.loop.laps:
-                other.feeder = other.feeder or loader
 
     def called(self, model: nn.Module, args: Any, kwargs: Any, with_gradients: bool) -> None:
-        weight = next(model.parameters(), None)
-        self._on_device = self.models.is_on_device(weight)
-        if not self._on_device:  # a loss or a transform
+        self.is_model_on_device = self.models.is_on_device(self.models.first_weight(model))
+        if not self.is_model_on_device:  # a loss or a transform
             return
+        self.device.clock.set_aside(True)
         if self.models.add_model(model):
-            self.models.tag_model(model)
-            if self.ranks > 1:
-                replicas = self.ranks // tensor_parallel_size(model)
-                self.activity.replicas = min(self.activity.replicas, replicas)
-            self.activity.parameters = max(self.activity.parameters, self.models.count())
-            self.pacer.progressed()
-        self._note_input((args, kwargs))
+            self._met(model)
+        self._note_input(args, kwargs)
+        phases = self.phases
         if with_gradients and model.training:
             # Another model that ran just before without gradients was a teacher or an encoder.
-            if self.phases.current == "evaluation" and self._scoring not in (None, id(model)):
-                self.phases.current = "forward"
-            self.phases.enter("forward")
-        elif self.phases.current not in ("forward", "evaluation"):
+            if phases.current == "evaluation" and self._scoring not in (None, id(model)):
+                phases.rename("forward")
+            phases.enter("forward")
+        elif phases.current not in ("forward", "evaluation"):
             self._scoring = id(model)
-            self.phases.enter("evaluation")
-            self.say("evaluating")
+            phases.enter("evaluation")
+            self._tell("evaluating")
+        elif phases.history.is_full:
+            phases.split()
 
     def finished(self, model: nn.Module) -> None:
-        if self._on_device:
+        if self.is_model_on_device:
             self.activity.forwards += 1
-            if not self.activity.backwards and self.between_steps():
+            if not self.activity.backwards and self.phases.current != "forward":
                 self._stepped()
+            else:
+                self.pacer.check()
+            self.device.clock.set_aside(False)
 
     def moved(self, model: nn.Module) -> None:
         self.models.tag_model(model)
         if self.phases.current == "setup":
-            self.activity.loaded = self.gauge.read(self)
+            self.activity.loaded = self.phases.peek()
 
     def backward_began(self, loss: torch.Tensor | None) -> None:
         self._is_backward_ours = loss is None or not self._is_elsewhere(loss)
         if self._is_backward_ours:
             if self.phases.current != "setup":  # whatever led up to this, that is what it was
-                self.phases.current = "forward"
+                self.phases.rename("forward")
+            self.device.clock.set_aside(True)
             self.phases.enter("backward")
+            self._recorded = self.device.recorded()
 
     def backward_ended(self) -> None:
         if self._is_backward_ours:
@@ -126,118 +136,167 @@ class Watcher(Listener):
 
     def backward_failed(self) -> None:
         if self._is_backward_ours:
-            with self.device.clock.paused():
-                self.models.tag_gradients()
+            self._tag(self.models.tag_gradients)
             self.phases.split()
             # Clipping and unscaling belong to the update. With accumulation, none follows.
-            self.phases.current = "optimizer" if self._stepping else "inputs"
+            self.phases.rename("optimizer" if self._stepping else "inputs")
+            self.device.clock.set_aside(False)
 
-    def grouped(self, optimizer: torch.optim.Optimizer) -> None:
+    def grouped(self, optimizer: Optimizer) -> None:
         self.activity.optimizers += optimizer not in self.models.optimizers
         self.models.optimizers.setdefault(optimizer, 0)
-        self.pacer.progressed()
 
-    def step_began(self, optimizer: torch.optim.Optimizer) -> None:
+    def step_began(self, optimizer: Optimizer) -> None:
         if self.hooks.in_backward:
             return
         self._stepping = [ref for ref in self._stepping if ref() not in (None, optimizer)]
         self._stepping.append(weakref.ref(optimizer))
         if self._has_gradients and self.phases.current == "inputs":
-            self.phases.current = "optimizer"
+            self.phases.rename("optimizer")
+        self.device.clock.set_aside(True)
         self.phases.enter("optimizer")
 
-    def step_ended(self, optimizer: torch.optim.Optimizer, overflowed: bool) -> None:
+    def stepping(self, optimizer: Optimizer) -> None:
+        if not self.hooks.in_backward:
+            self.device.clock.set_aside(True)  # again, since a closure may have run
+            self._recorded = self.device.recorded()
+
+    def step_ended(self, optimizer: Optimizer, overflowed: bool) -> None:
         self._stepping = [ref for ref in self._stepping if ref() not in (None, optimizer)]
         if not overflowed:
             self.models.optimizers[optimizer] = self.models.optimizers.get(optimizer, 0) + 1
         if self.hooks.in_backward:
             self.activity.updates = max(self.activity.updates, self.models.optimizers[optimizer])
         elif not self._stepping:
-            with self.device.clock.paused():
-                self.models.tag_state()
+            self._tag(self.models.tag_state)
             if self._has_gradients and not overflowed:
                 self._updated()
             self.phases.enter("inputs")
+            self.device.clock.set_aside(False)
 
-    def skipped(self, optimizer: torch.optim.Optimizer, scale: float) -> None:
+    def skipped(self, optimizer: Optimizer, scale: float) -> None:
         self.activity.skipped_updates += 1
-
-    def _save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        before: Phase = self.phases.current
-        if before == "setup":  # preparing data, not keeping a result
-            return save(*args, **kwargs)
-        self.say("saving")
-        self.phases.enter("saving")
-        try:
-            return save(*args, **kwargs)
-        finally:
-            self.phases.enter(before if before in ("forward", "backward") else "inputs")
-            self.activity.spans[-1].saved_bytes = _tensor_bytes(args[:1])
 
     def failed(self, tried: int) -> None:
         """The device refused an allocation. The program may yet recover."""
-        activity = self.activity
+        activity, failures = self.activity, self.activity.failures
         self.models.tag_state()
         self.models.tag_gradients()
         self._stepping.clear()
         site, phase = self.places.site(), self.phases.current
         progress = activity.updates, activity.forwards
-        activity.failures.append(Failure(tried, site, phase, *progress, len(activity.spans)))
-        self.pacer.progressed()
-        if sum((f.update, f.forwards) == progress for f in activity.failures) > _FRUITLESS_FAILURES:
+        position = self.pacer.position()
+        del failures[_KEPT_FAILURES:]
+        failures.append(Failure(tried, site, phase, *progress, self.phases.serial, position))
+        self.phases.history.begin_again()
+        self.pacer.note_trends()
+        if sum((f.update, f.forwards) == progress for f in failures) > _FRUITLESS_FAILURES:
             self.pacer.stop("it kept running out of memory")
 
     def note_fatal(self, error: BaseException) -> None:
         """Real devices do not say where they failed, but the error that ended the run does."""
-        self.gauge.read(self)
+        self.phases.peek()
         failures = self.activity.failures
         if not failures or failures[-1].update != self.activity.updates:
             self.failed(0)
         if not failures[-1].tried:
             failures[-1].site = self.places.site_of(error)
 
-    def finish(self) -> Activity:
-        for unfinished in reversed(list(self.pacer.open)):
-            self.pacer.end(unfinished)
+    def finish(self, is_over: bool) -> Activity:
+        """`is_over` says that the program came to its own end."""
+        self.pacer.finish()
         self.models.tag_state()
+        if is_over and self.phases.current == "inputs" and self.activity.backwards:
+            self.phases.rename("after training")
         self.phases.split()
+        self.phases.history.clear()
+        self.activity.times = self.device.clock.times
+        self.activity.skipped_times = self.device.clock.skipped
         self.activity.parameters = max(self.activity.parameters, self.models.count())
         return self.activity
 
+    def _met(self, model: nn.Module) -> None:
+        with self.device.clock.paused():
+            if not self.activity.forwards:
+                self.on_first_model()
+            self.models.tag_model(model)
+            if self.ranks > 1:
+                replicas = self.ranks // tensor_parallel_size(model)
+                self.activity.replicas = min(self.activity.replicas, replicas)
+            self.activity.parameters = max(self.activity.parameters, self.models.count())
+
+    def _tag(self, tag: Callable[[], None]) -> None:
+        """It looks at every weight, which a skipped step has no need of."""
+        is_skipped = self.activity.replayed and self.device.recorded() - self._recorded < 8
+        if not is_skipped:
+            with self.device.clock.paused():
+                tag()
+
+    def _save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        before: Phase = self.phases.current
+        if before == "setup":  # preparing data, not keeping a result
+            return save(*args, **kwargs)
+        self._tell("saving")
+        self.activity.saves_seen += 1
+        self.phases.enter("saving")
+        clock = self.device.clock
+        began = sum(clock.times)
+        try:
+            return save(*args, **kwargs)
+        finally:
+            with clock.paused():
+                if self.device.is_simulated:
+                    least = _WRITING_A_BYTE * _tensor_bytes(args[:1])
+                    clock.spend(max(least - (sum(clock.times) - began), 0), SAVING)
+            self.phases.enter(self.pacer.idle_phase() if before == "evaluation" else before)
+
     def _is_elsewhere(self, loss: torch.Tensor) -> bool:
         """Whether the program trains without the device. There is no use in waiting for that."""
-        if self.models.is_on_device(loss) or self.phases.current in ("forward", "evaluation"):
+        if self.phases.current in ("forward", "evaluation") or self.models.is_on_device(loss):
             return False
-        self._elsewhere.append(time.perf_counter())
-        seconds = self._elsewhere[-1] - self._elsewhere[0]
-        if not self.activity.forwards and seconds > _ELSEWHERE_SECONDS:
+        self._elsewhere = self._elsewhere or _now()
+        if not self.activity.forwards and _now() - self._elsewhere > _ELSEWHERE_SECONDS:
             self.pacer.stop("it was training somewhere else")
         return True
 
-    def _note_input(self, inputs: Any) -> None:
-        tensor = first_tensor(inputs)
-        if tensor is None or not tensor.dim():
-            return
-        if tensor.numel() > self._largest_input:
-            self._largest_input = tensor.numel()
-            self.pacer.progressed()
+    def _note_input(self, args: Any, kwargs: Any) -> None:
+        if self.input_shape is None:
+            first = first_tensor((args, kwargs))
+            self.input_shape = () if first is None or first.is_nested else first.shape
         if not self.activity.backwards and self.phases.current != "forward":
-            listed = inputs[0] and isinstance(inputs[0][0], list | tuple)  # as in detection
-            self.activity.batch_size = len(inputs[0][0]) if listed else len(tensor)
+            self.activity.batch_size = _batch_size(args, kwargs) or self.activity.batch_size
 
     def _updated(self) -> None:
         self._has_gradients = False
         self.activity.updates += 1
         if self.activity.updates == 1:  # what came before was evaluation
             self.activity.steps.clear()
-        with self.device.clock.paused():
-            self.say(f"update {self.activity.updates}")
+        self._tell(f"update {self.activity.updates}")
         self._stepped()
 
     def _stepped(self) -> None:
-        with self.device.clock.paused():
-            self.activity.steps.append(self.gauge.moment())
-            self.pacer.stepped(lambda: Loop("steps", self.places.site(), None, Reading()))
+        if len(self.activity.steps) < _KEPT_STEPS:
+            with self.device.clock.paused():
+                operators, clock, waited = self.phases.moment()
+                self.activity.steps.append(Reading(operators=operators, clock=clock, waited=waited))
+        self.pacer.stepped()
+
+    def _tell(self, text: str) -> None:
+        if self.pacer.lockstep or _now() - self._said > _SAYING_SECONDS:
+            with self.device.clock.paused():
+                self.say(text)
+            self._said = _now()
+
+
+def _batch_size(args: Any, kwargs: Any) -> int | None:
+    """The first axis of the first input, unless that is one image in a list, as in detection."""
+    tensor = first_tensor((args, kwargs))
+    if tensor is None or not tensor.dim():
+        return None
+    first = next(iter([*args, *kwargs.values()]))
+    is_listed = isinstance(first, list | tuple) and bool(first) and first[0] is tensor
+    is_image = is_listed and tensor.dim() == 3 and tensor.size(0) in (1, 3, 4)
+    return len(first) if is_image else tensor.size(0)
 
 
 def _tensor_bytes(saved: Any) -> int:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,24 +43,20 @@ class Extremes:
     """
 
     def __init__(self) -> None:
-        self.count = 0
-        self.varies = False
         self._first: dict[Any, int] = {}
         self._records: dict[Any, tuple[int, Any]] = {}
 
-    def add(self, batch: Any, keep: bool) -> None:
-        """`keep` is False for a batch that is being run anyway."""
+    def add(self, batch: Any, keep: Callable[[], Any] = lambda: None) -> bool:
+        """Whether it holds a record. `keep` gives what `unseen` is to return for it."""
         sizes = _measures(shapes(batch))
-        self.count += 1
         self._first = self._first or sizes
-        # A smaller last batch is no variation worth reporting.
-        self.varies |= any(size > self._first.get(key, 0) for key, size in sizes.items())
-        for key, size in sizes.items():
-            if size > self._records.get(key, (-1, None))[0]:
-                self._records[key] = (size, batch if keep else None)
+        records = [key for key, size in sizes.items() if size > self._records.get(key, (-1,))[0]]
+        kept = keep() if records else None
+        self._records.update((key, (sizes[key], kept)) for key in records)
+        return bool(records)
 
     def unseen(self) -> list[Any]:
-        """The record holders that have not been run, by how far they exceed the first batch."""
+        """The record holders that were kept, by how far they exceed the first batch."""
 
         def excess(key: Any) -> float:
             return math.inf if key == "all" else self._records[key][0] / (self._first.get(key) or 1)
@@ -76,3 +73,10 @@ def _measures(found: Shapes) -> dict[Any, int]:
         for axis, size in enumerate(shape):
             sizes[path, axis] = max(sizes.get((path, axis), 0), size)
     return sizes
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None

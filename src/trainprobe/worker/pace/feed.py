@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from trainprobe.records.activity import Feed
+from trainprobe.records.loops import Feed
 from trainprobe.worker.pace.batches import shapes
 
 # Batches that are read ahead stay in shared memory, with a file descriptor for each tensor.
@@ -21,7 +21,7 @@ class ReadAhead:
     """Gives the same batches in the same order, and any error in its place among them."""
 
     def __init__(self, batches: Any) -> None:
-        self._batches = batches
+        self.batches = batches
         self._kept: deque[Any] = deque()
         self._error: Exception | None = None
 
@@ -31,7 +31,7 @@ class ReadAhead:
         error, self._error = self._error, None
         if error is not None:
             raise error
-        return next(self._batches)
+        return next(self.batches)
 
     def time_workers(self, first: Any, workers: int, seconds: float) -> Feed | None:
         """Call this as the first batch arrives. None if the loader ends within one round.
@@ -56,7 +56,7 @@ class ReadAhead:
     def _read(self, count: int) -> bool:
         try:
             for _ in range(count):
-                self._kept.append(next(self._batches))
+                self._kept.append(next(self.batches))
         except Exception as error:  # StopIteration too
             self._error = error
         return self._error is None

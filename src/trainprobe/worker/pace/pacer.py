@@ -1,250 +1,176 @@
-"""Decides when a loop has shown all that it is going to, so that the program can move on."""
+"""Decides when a run has had its time, and then which loops to thin and when to stop it."""
 
-import time
-from collections import Counter
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import NamedTuple
+from typing import NoReturn
 
-from trainprobe.records.activity import Activity, Lap, Loop
-from trainprobe.records.trial import TimingOptions
-from trainprobe.worker.hooks.hooks import Hooks
-from trainprobe.worker.observe.gauge import Gauge
+from trainprobe.records.activity import Activity
+from trainprobe.records.trial import Pace, TimingOptions
+from trainprobe.worker.devices.base import Device
+from trainprobe.worker.observe.phases import Phases
+from trainprobe.worker.pace.budget import Budget
+from trainprobe.worker.pace.passes import Pass
+from trainprobe.worker.pace.tally import LONG, Tally
 
-UPDATES = 3  # optimizer state first meets activations in the second
-_LAPS = 5  # the first allocates what lasts, and growth takes three more differences to show
-_PATIENCE = 12  # steps to wait for the allocator to settle, or for a second optimizer to step
-_SUSPICION = 40  # steps to see whether growth that matters levels off, as a bounded queue does
-_TIMED_LAPS = (8, 2_000)  # the fewest and the most, of a loop that is being timed
+# In units of the limit:
+_GRACE = 1.9  # for a run, or a first evaluation, that would be over by then
+_OUTER = 0.5  # after thinning begins, until loops over epochs are thinned too
+_STUCK = 0.5  # past the limit, in a loop that cannot be thinned
+_LAST = 2.5  # after thinning begins, until the run is stopped
+_TRIVIAL = {True: 0.002, False: 0.03}  # what is left of a loop, by whether it trains
+
+_LATE_CHECKS, _LATE_SECONDS = 400, 20.0  # either must also have passed, for a slow model's sake
+_GROWING_LAPS, _GROWING_SECONDS = 300, 5.0  # for a first pass whose memory rises
+_WARM_UP = 6  # passes before the time counts, since they are what makes replay possible
+_LATER_LAPS = 3
+_STAGES = 16  # an outer loop no longer than this lists folds or stages, which all run
+_COLD_OPTIMIZERS = 64  # laps to wait for every optimizer to step
 _NEVER_UPDATES = 1024  # backward passes, after which no accumulation is plausible
-_RESTARTS = 100  # of an epoch, by a `while` loop that may never end
-_RESTARTS_IN_STEP = 4  # of a loop over micro-batches, likewise
+_TIMED_STEPS = 8
+_IN_LOCKSTEP = 12  # laps
+_STUCK_IN_LOCKSTEP = 100  # steps
 
 
-class Allowance(NamedTuple):
-    """How much more of a loop is cheap enough to simply run."""
+class Pacer(Tally):
+    stop: Callable[[str], NoReturn]
 
-    iterations: int
-    calls: int  # of modules
-    seconds: float
-
-
-_SHORT = {"for": Allowance(100, 20_000, 10.0), "loader": Allowance(64, 2_000, 2.0)}
-_ROLLOUT = Allowance(10_000, 100_000, 20.0)  # what follows may be sized by what it collects
-_UNPACED = Allowance(200, 20_000, 10.0)
-_UNSHORTENED_SECONDS = 15.0
-
-
-class Work(NamedTuple):
-    updates: int
-    backwards: int
-    forwards: int
-    calls: int
-
-    def since(self, earlier: "Work") -> "Work":
-        return Work(*(now - then for now, then in zip(self, earlier, strict=True)))
-
-
-@dataclass(eq=False)
-class Pass:
-    """A loop while it runs. Most never touch a model, and are never recorded."""
-
-    loop: Loop
-    parent: "Pass | None"
-    start: Work
-    began: float
-    index: int | None = None  # in Activity.loops
-    in_body: bool = False
-    feeder: "Pass | None" = None  # the loader that a `for` loop merely iterates over
-    holds_epochs: bool = False  # each iteration contains a whole training loop
-    cut_inside: bool = False
-    runs_out: bool = False  # it is short, and will be left to finish
-    pending: bool = False  # a loader that has yet to show its largest batches
-    wants_more: Callable[[], bool] | None = None  # a trainer library, of a loader that was cut
-    extras: int = 0  # batches given for that reason
-
-
-class Pacer:
     def __init__(
-        self, activity: Activity, hooks: Hooks, gauge: Gauge, shorten: bool, capacity: int
+        self, activity: Activity, device: Device, phases: Phases, pace: Pace, timing: TimingOptions
     ) -> None:
-        self.shorten = shorten
-        # Real ranks hang unless all cut at one iteration, so they go by counts, not by readings.
+        super().__init__(activity, device, phases)
+        self.pace, self.timing = pace, timing
+        self.budget = Budget(timing.step_seconds or pace.limit)
+        # Real ranks hang unless all cut at one iteration, so they go by counts, not by the clock.
         self.lockstep = False
-        self.patient = False
-        self.forced: set[str] = set()
-        self._forced_at = 1  # the update count; optimizer state must exist first
-        self.timing = TimingOptions(0)
-        self._hooks = hooks
-        self.open: list[Pass] = []
         self.is_warm: Callable[[], bool] = lambda: True  # has every optimizer stepped enough?
-        self.stop: Callable[[str], None] = lambda reason: None
-        self._activity = activity
-        self._gauge = gauge
-        self._capacity = capacity
-        self._unpaced: Pass | None = None
-        self._timed: dict[object, Pass] = {}
-        self._restarts: Counter[object] = Counter()
+        self._thinned_at = math.inf
+        self._is_growing = True  # as last looked at
+        self._checks = self._late_checks = 0
+        self._last_lap = 0.0, 0  # of a loop that could be thinned: the seconds and the checks
 
-    def work(self) -> Work:
-        done = self._activity
-        return Work(done.updates, done.backwards, done.forwards, self._hooks.module_calls)
+    def begin(self, new: Pass) -> Pass:
+        new.start_seconds = self.budget.seconds()
+        return super().begin(new)
 
-    def begin(self, loop: Loop) -> Pass:
-        enclosing = (p for p in reversed(self.open) if p.loop.kind == "for" and not p.feeder)
-        parent = next((p for p in enclosing if p.in_body), None)
-        loop.begin = self._gauge.moment()
-        self.open.append(Pass(loop, parent, self.work(), time.perf_counter()))
-        return self.open[-1]
-
-    def lap(self, current: Pass) -> bool:
-        """Note the end of an iteration. False if the loop has had nothing to do with a model."""
-        work = self.work()
-        if current.feeder or work[:3] == current.start[:3]:
-            return False
-        loop = current.loop
-        self._record(current)
-        loop.trains = work.backwards > current.start.backwards
-        seconds = time.perf_counter() - current.began
-        loop.laps.append(Lap(self._gauge.read(current), work.updates, seconds))
-        loop.in_order += not loop.cut
-        return True
-
-    def end(self, current: Pass) -> None:
-        if current not in self.open:
-            return
-        self.open.remove(current)
-        if current.index is not None:
-            current.loop.end = self._gauge.read(current)
-            self._gauge.leave(current)
-            done = self.work().since(current.start)
-            in_step = current.loop.trains and done.updates < UPDATES
-            weight = _RESTARTS // _RESTARTS_IN_STEP if in_step else 1
-            self._restarts[current.loop.kind, current.loop.site] += weight
-        if parent := current.parent:
-            parent.holds_epochs |= self.work().since(current.start).updates >= UPDATES
-            parent.cut_inside |= current.loop.cut or current.cut_inside
-
-    def should_cut(self, current: Pass) -> bool:
+    def should_cut(self, this: Pass) -> bool:
         """Whether to skip what is left of the loop. Asked after a lap."""
-        if current.holds_epochs and len(current.loop.laps) == self.timing.most_epochs:
-            current.loop.cut = self._activity.shortened = True
+        assert this.family is not None
+        seconds = self.budget.seconds()
+        if not this.is_drawn_from:
+            self._last_lap = seconds, self._checks
+        if this.family.holds_epochs and this.laps == self.timing.most_epochs:
+            this.length, this.cut = this.at, True
             return True
-        if not self.shorten or current.runs_out or not self._repeats(current):
+        if self.budget.limit == math.inf or (seconds < self.budget.limit and not self.lockstep):
             return False
-        loop = current.loop
-        if self._is_being_timed(current):
+        if this.is_drawn_from or self._phases.current == "forward":  # a graph is being built
             return False
-        if loop.kind == "for" and any(p.pending and p.loop.laps for p in self.open):
+        if (this.remaining is not None and this.remaining <= 2) or not self._has_shown(this):
             return False
-        is_rollout = not loop.trains and (loop.kind == "for" or self.patient)
-        allowance = _ROLLOUT if is_rollout else _SHORT[loop.kind]
-        if loop.length is not None and not current.cut_inside:
-            current.runs_out = self._within(current, allowance, loop.length - len(loop.laps))
-        if current.runs_out or len(loop.laps) == loop.length:
+        if not (self._is_due_in_lockstep(this) if self.lockstep else self._is_due(this, seconds)):
             return False
-        loop.cut = self._activity.shortened = True
+        self._thinned_at = min(self._thinned_at, seconds)
+        self._activity.thinned_from = self._activity.thinned_from or self.position()
+        this.cut = True
         return True
 
-    def forces(self, site: str) -> bool:
-        """Whether to take a branch now. One in each update, in case an early one ends the loop."""
-        if site not in self.forced or self._activity.updates <= self._forced_at:
-            return False
-        self.forced.remove(site)
-        self._forced_at = self._activity.updates
-        return True
+    def stepped(self) -> None:
+        done, wanted = self._activity, self.timing.step_seconds
+        if self.timing.steps_only and (done.updates or not done.optimizers):
+            steps = done.steps
+            enough = len(steps) >= _TIMED_STEPS and steps[-1].clock - steps[1].clock >= wanted
+            if len(steps) >= _IN_LOCKSTEP if self.lockstep else enough:
+                self.stop("its steps had been timed")
+        self.check()
 
-    def went_round(self, current: Pass) -> None:
-        """A lap of a loop that ends is progress, unless an endless one keeps starting it again."""
-        outer = current.parent
-        while outer is not None and outer.loop.length is None:
-            outer = outer.parent
-        if outer or self._restarts[current.loop.kind, current.loop.site] < _RESTARTS:
-            self.progressed()
-
-    def progressed(self) -> None:
-        """The program did something new, or went round a loop that is known to end."""
-        if self._unpaced is not None:
-            self._gauge.leave(self._unpaced)
-            self._unpaced = None
-
-    def stepped(self, new_loop: Callable[[], Loop]) -> None:
-        """Count a step against loops that cannot be shortened, and stop one that repeats."""
-        done = self._activity
-        steps, wanted = done.steps, self.timing.step_seconds
-        enough = len(steps) >= _TIMED_LAPS[0] and steps[-1].clock - steps[1].clock >= wanted
-        enough = len(steps) >= _PATIENCE if self.lockstep else enough
-        if self.timing.steps_only and enough and (done.updates or not done.optimizers):
-            self.stop("its steps had been timed")
-        if self._unpaced is None:
-            self._unpaced = Pass(new_loop(), None, self.work(), time.perf_counter())
+    def check(self) -> None:
+        """Stop a run that thinning does not end, as in a library's own loop."""
+        done, limit = self._activity, self.budget.limit
+        self._checks += 1
+        passes = done.backwards if done.optimizers else done.forwards
+        if passes >= _WARM_UP or self._checks > 32 * _WARM_UP:
+            self.budget.start()
+        if limit == math.inf or (self._checks % 4 and not self.lockstep):
             return
-        current, work = self._unpaced, self.work()
-        seconds = time.perf_counter() - current.began
-        current.loop.trains = work.backwards > current.start.backwards
-        current.loop.laps.append(Lap(self._gauge.read(current), work.updates, seconds))
-        current.loop.in_order += 1
-        if self.shorten:
-            long = not self._within(current, _UNPACED, len(current.loop.laps))
+        if self.lockstep:
+            is_over = done.updates > _STUCK_IN_LOCKSTEP * 20
+            is_stuck = self._checks - self._last_lap[1] > _STUCK_IN_LOCKSTEP * 2
         else:
-            long = seconds > _UNSHORTENED_SECONDS
-        if long and self._repeats(current):
-            current.loop.cut = True
-            self._record(current)
-            self.stop("a loop had begun to repeat itself")
+            seconds, (lap_seconds, lap_checks) = self.budget.seconds(), self._last_lap
+            overtime = seconds - min(self._thinned_at, _GRACE * limit)
+            self._late_checks += 4 * (overtime > 0)
+            is_over = overtime > _LAST * limit
+            is_over &= self._late_checks > _LATE_CHECKS or overtime > _LATE_SECONDS
+            is_stuck = seconds > max(lap_seconds, limit) + _STUCK * limit
+            is_stuck &= self._checks - lap_checks > 16 * LONG
+        if (is_over or is_stuck) and self._has_trained():
+            self.stop("its time was up")
 
-    def _is_being_timed(self, current: Pass) -> bool:
-        """In a timed run, the first pass of each innermost loop goes on for a while."""
-        loop, wanted = current.loop, self.timing.step_seconds
-        if self.lockstep:
-            return False
-        if not wanted or current.holds_epochs or len(loop.laps) >= _TIMED_LAPS[1]:
-            return False
-        is_first = self._timed.setdefault((loop.site, loop.source), current) is current
-        spent = loop.laps[-1].reading.clock - loop.laps[1].reading.clock
-        return is_first and spent < (wanted if loop.trains else wanted / 4)
+    def _has_trained(self) -> bool:
+        done = self._activity
+        is_building = self._phases.current == "forward" and not done.backwards
+        return not is_building and (done.updates >= 3 or not 0 < done.backwards < _NEVER_UPDATES)
 
-    def _record(self, current: Pass) -> None:
-        if current.index is not None:
-            return
-        if current.parent is not None:
-            self._record(current.parent)
-            current.loop.parent = current.parent.index
-        current.index = len(self._activity.loops)
-        current.loop.start = self._gauge.read(current)
-        self._activity.loops.append(current.loop)
-
-    def _within(self, current: Pass, allowance: Allowance, iterations: int) -> bool:
-        if self.lockstep:  # ranks may not call the same modules, either
-            return iterations <= allowance.iterations // 4
-        laps = current.loop.laps
-        calls = self.work().since(current.start).calls / len(laps)
-        seconds = (laps[-1].seconds - laps[0].seconds) / max(len(laps) - 1, 1)
-        cost = iterations, iterations * calls, iterations * seconds
-        return all(spent <= allowed for spent, allowed in zip(cost, allowance, strict=True))
-
-    def _repeats(self, current: Pass) -> bool:
-        loop, done = current.loop, self.work().since(current.start)
-        if loop.trains and not done.updates:
-            return done.backwards >= _NEVER_UPDATES
-        steps = loop.step_laps()
-        if len(steps) < (2 if current.holds_epochs else _LAPS):
+    def _has_shown(self, this: Pass) -> bool:
+        """Whether it has run for long enough to stand for the rest."""
+        assert this.family is not None
+        is_first = this.family.loop.passes == 1
+        updates, backwards, _ = (a - b for a, b in zip(self.work(), this.start, strict=True))
+        if this.is_outer:
+            return this.laps >= _LATER_LAPS + is_first
+        if this.laps < (LONG if is_first else _LATER_LAPS):
             return False
-        if self.lockstep:
-            return len(steps) >= (2 if current.holds_epochs else _PATIENCE)
-        if self._grows_on(loop, steps):
-            return False
-        if len(steps) >= (_LAPS if current.holds_epochs else _PATIENCE):
+        if not backwards:
             return True
-        before, last = steps[-2].reading, steps[-1].reading
-        new_high = last.peak_allocated > max(lap.reading.peak_allocated for lap in steps[:-1])
-        settled = not new_high and last.reserved <= before.reserved and last.held <= before.held
-        return settled and (self.is_warm() or not loop.trains)
+        if updates < 2 + is_first:
+            return backwards >= _NEVER_UPDATES
+        return self.is_warm() or this.laps >= _COLD_OPTIMIZERS
 
-    def _grows_on(self, loop: Loop, steps: list[Lap]) -> bool:
-        """Whether memory is rising fast enough to matter, and has not been watched for long."""
-        rises = [b.reading.held - a.reading.held for a, b in pairwise(steps[-4:])]
-        if len(steps) >= _SUSPICION or len(rises) < 3 or min(rises) <= 0:
+    def _is_due(self, this: Pass, seconds: float) -> bool:
+        assert this.family is not None
+        limit, trains = self.budget.limit, self._activity.backwards > this.start[1]
+        if self._thinned_at == math.inf and seconds + self._rest_of_run(seconds) < _GRACE * limit:
             return False
-        return min(rises) * (loop.length or 10**6) > self._capacity / 20
+        outer_time = min(self._thinned_at, limit) + _OUTER * limit
+        if this.is_outer:
+            return seconds > outer_time and (this.length or math.inf) > _STAGES
+        has_time = self._thinned_at == math.inf and seconds < _GRACE * limit
+        if this.family.loop.passes == 1 and this.laps < _GROWING_LAPS:
+            has_time |= seconds - this.start_seconds < self.pace.effort * _GROWING_SECONDS
+        if has_time and self._grows_too_far(this):
+            return False  # running on may show a queue filling, or the OOM itself
+        rest = self._rest(this, seconds)
+        if rest < _TRIVIAL[trains] * limit:
+            return False
+        if trains or not self._activity.optimizers:
+            return True
+        # What follows an evaluation or a rollout may need all that it collects.
+        if this.family.loop.passes == 1 and seconds + rest < min(self._thinned_at, limit) + limit:
+            return False
+        return not self.pace.patient and (this.kind == "loader" or seconds > outer_time)
+
+    def _grows_too_far(self, this: Pass) -> bool:
+        if this.laps % LONG:
+            return self._is_growing
+        rates = this.series.rates()
+        gain = rates.total * (this.remaining or math.inf) if rates and rates.by_site else 0
+        self._is_growing = gain > this.series.recent_peak / 10
+        return self._is_growing
+
+    def _is_due_in_lockstep(self, this: Pass) -> bool:
+        is_short = this.length is not None and this.length <= 2 * _IN_LOCKSTEP
+        return this.is_outer or (this.laps >= _IN_LOCKSTEP and not is_short)
+
+    def _rest(self, this: Pass, seconds: float, part: float = 0.0) -> float:
+        """Seconds that it would still take, when `part` of its current iteration is done."""
+        if this.remaining is None:
+            return math.inf
+        done = this.at - this.skipped + part
+        return (seconds - this.start_seconds) * (this.remaining - part) / max(done, 1e-9)
+
+    def _rest_of_run(self, seconds: float) -> float:
+        part, rest = 0.0, math.inf
+        for each in reversed([p for p in self.open if p.family and not p.is_drawn_from]):
+            rest = self._rest(each, seconds, part)
+            part = (each.at + part) / each.length if each.length else 0.0
+        return rest

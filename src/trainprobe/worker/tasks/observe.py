@@ -1,13 +1,16 @@
 """The task behind fit, batch and plan: run the target and record what it does on the device."""
 
+import math
 import platform
 import sys
+import threading
 from dataclasses import replace
+from typing import NoReturn
 
 import torch
 
 from trainprobe.records.record import Record
-from trainprobe.records.trial import TimingOptions, Trial
+from trainprobe.records.trial import Pace, TimingOptions, Trial
 from trainprobe.worker.changes import weights
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.devices.select import open_device
@@ -17,51 +20,87 @@ from trainprobe.worker.launch.ranks import spawn_in_place
 from trainprobe.worker.launch.run import Outcome, launch_assumptions, run_target
 from trainprobe.worker.observe import current
 from trainprobe.worker.observe.watcher import Watcher
-from trainprobe.worker.pace import feed, frameworks, loaders
+from trainprobe.worker.pace import branches, feed, frameworks, loaders
 from trainprobe.worker.pace.rewrite import pace_loops
 
 _KEPT_UPDATES = 64
+_LIMITS_IN_TIMEOUT = 4
+_REPORTING_SECONDS = 1.0
 _LIBRARIES = ("torchvision", "transformers", "timm", "peft", "accelerate", "lightning")
 
 
 def observe(trial: Trial, channel: Channel) -> Record:
     watcher = start_watching(trial, channel)
-    transform = pace_loops if trial.shorten else None
-    outcome = run_target(trial.target, transform=transform, device=watcher.device.kind)
+    outcome = run_target(trial.target, transform=pace_loops, device=watcher.device.kind)
     return conclude(trial, watcher, _ending(outcome, watcher), outcome.error)
 
 
 def start_watching(trial: Trial, channel: Channel) -> Watcher:
-    capacity = trial.memory_bytes or (trial.gpu.memory_bytes if trial.gpu else None)
     timing = trial.task.timing or TimingOptions(0)
     device = open_device(trial, track=not timing.step_seconds)
-    watcher = Watcher(
-        Hooks(channel.fail, threads=True), device, trial.shorten, capacity, channel.progress
-    )
-    watcher.pacer.timing, watcher.activity.cores = timing, feed.cores()
-
+    watcher = Watcher(Hooks(channel.fail, threads=True), device, _pace(trial), timing)
+    watcher.say, watcher.activity.cores = channel.progress, feed.cores()
+    watcher.on_first_model = branches.begin
     watcher.ranks = watcher.activity.replicas = trial.world.size if trial.world else 1
     if trial.world is not None and trial.device is not None:
         _watch_real_rank(trial, watcher, channel)
     if trial.world is not None or trial.gpu is not None:
         spawn_in_place(trial.world)
 
-    def stop(reason: str) -> None:
+    def stop(reason: str) -> NoReturn:
         watcher.activity.stopped_at = watcher.places.site()
         channel.finish(conclude(trial, watcher, Record("stopped", reason), None))
 
     watcher.pacer.stop = stop
-    watcher.pacer.patient, watcher.pacer.forced = trial.patient, set(trial.forced)
     watcher.places.stacks = trial.stacks
     current.set_watcher(watcher)
     watcher.install()
-    loaders.install()
+    loaders.install(watcher)
     for change in dict.fromkeys(trial.changes):
         change.install(watcher)
     frameworks.install()
     if not trial.weights:
         weights.skip_pretrained(channel.scratch)
+    if trial.gpu is not None:
+        _simulate(trial, watcher)
+    _report_before_timeout(trial, watcher, channel)
     return watcher
+
+
+def _pace(trial: Trial) -> Pace:
+    """Thinning must be over well before --timeout."""
+    pace = trial.pace
+    if trial.options.thorough and pace.effort >= 1:
+        return replace(pace, effort=math.inf)
+    return replace(pace, seconds=min(pace.seconds, trial.timeout / _LIMITS_IN_TIMEOUT))
+
+
+def _simulate(trial: Trial, watcher: Watcher) -> None:
+    from trainprobe.gpu.device import ends
+    from trainprobe.worker.devices import program_time
+    from trainprobe.worker.devices.predicted_clock import PredictedClock
+    from trainprobe.worker.pace.replay import install
+
+    assert isinstance(watcher.device.clock, PredictedClock)
+    ends.set_end(trial.pace.guess)
+    program_time.serve(watcher.device.clock)
+    if trial.values == "fast":
+        watcher.replays = True
+        install.install(watcher)
+
+
+def _report_before_timeout(trial: Trial, watcher: Watcher, channel: Channel) -> None:
+    """The supervisor will kill the process, wherever it is stuck. Leave what has been seen."""
+
+    def report() -> None:
+        sys.setswitchinterval(60)  # the program must not move on while its record is made
+        channel.partial(conclude(trial, watcher, Record(), None))
+        sys.setswitchinterval(0.005)
+        watcher.hooks.remove()
+
+    timer = threading.Timer(trial.timeout - min(trial.timeout / 10, _REPORTING_SECONDS), report)
+    timer.daemon = True
+    timer.start()
 
 
 def _watch_real_rank(trial: Trial, watcher: Watcher, channel: Channel) -> None:
@@ -78,7 +117,8 @@ def _watch_real_rank(trial: Trial, watcher: Watcher, channel: Channel) -> None:
 
 
 def conclude(trial: Trial, watcher: Watcher, record: Record, error: BaseException | None) -> Record:
-    activity = record.findings = watcher.finish()
+    activity = record.findings = watcher.finish(record.ending == "finished")
+    activity.branches = list(branches.never_taken(watcher.replays))
     current.set_watcher(None)
     activity.versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for name in _LIBRARIES:

@@ -10,9 +10,10 @@ from types import ModuleType
 from typing import Any
 
 from trainprobe.worker.observe import current
+from trainprobe.worker.observe.models import UPDATES
 from trainprobe.worker.observe.watcher import Watcher
 from trainprobe.worker.pace.frameworks.epochs import Epochs
-from trainprobe.worker.pace.pacer import UPDATES, Pass
+from trainprobe.worker.pace.passes import Pass
 
 
 def adapt(module: ModuleType) -> None:
@@ -32,22 +33,6 @@ def adapt(module: ModuleType) -> None:
             callback.end()
 
     module.Trainer.train = paced_train
-    _note_offloading(module.CallbackHandler)
-
-
-def _note_offloading(handler: Any) -> None:
-    """With eval_accumulation_steps, predictions stay on the device for only that many batches."""
-    notify = handler.on_prediction_step  # also called outside train(), where we have no callback
-
-    @functools.wraps(notify)
-    def on_prediction_step(self: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
-        if (watcher := current.watcher()) is not None:
-            for loader in [p for p in watcher.pacer.open if p.loop.kind == "loader"][-1:]:
-                if not loader.loop.trains:
-                    loader.loop.released_every = args.eval_accumulation_steps
-        return notify(self, args, *rest, **kwargs)
-
-    handler.on_prediction_step = on_prediction_step
 
 
 class _Callback:
@@ -83,7 +68,7 @@ class _Callback:
         self._loaders = self.epochs.loaders() or self._loaders
         for loader in self._loaders:
             if self._steps_per_epoch is None:  # a stream, read for as long as max_steps says
-                loader.loop.length = state.max_steps * args.gradient_accumulation_steps
+                loader.length = state.max_steps * args.gradient_accumulation_steps
         repeats = self.epochs.extend(self._loaders, self._wants_more)
         self._late_steps += self.epochs.cut
         self._milestones = [step for step in self._milestones if step > state.global_step]
@@ -98,7 +83,7 @@ class _Callback:
         if self._jumped_to_end:
             state.epoch = self._total
         # It would otherwise ask the spent loader for a batch at every step that is left.
-        if any(loader.loop.cut for loader in self._loaders) and not self.epochs.loaders():
+        if any(loader.cut for loader in self._loaders) and not self.epochs.loaders():
             control.should_epoch_stop = True
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

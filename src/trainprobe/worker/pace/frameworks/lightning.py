@@ -12,7 +12,7 @@ from typing import Any
 
 from trainprobe.worker.observe import current
 from trainprobe.worker.pace.frameworks.epochs import Epochs
-from trainprobe.worker.pace.pacer import Pass
+from trainprobe.worker.pace.passes import Pass
 
 _EXTRAS = 4  # batches; one is enough, unless Lightning reads ahead
 
@@ -72,7 +72,7 @@ class _Callback:
     def on_train_batch_start(self, trainer: Any, model: Any, *_: Any) -> None:
         loaders = self._training = self.epochs.loaders()
         for loader in loaders:  # limit_train_batches, or a stream that max_steps ends
-            _limit(loader, min(trainer.num_training_batches, loader.loop.length or self._batches))
+            _limit(loader, min(trainer.num_training_batches, loader.length or self._batches))
         repeats = self.epochs.extend(loaders, lambda: all(p.extras < _EXTRAS for p in loaders))
         self._closing = repeats or (self._is_final and trainer.is_last_batch)
         if self._closing:
@@ -161,8 +161,8 @@ def _extent(trainer: Any) -> tuple[float, float]:
 
 
 def _limit(loader: Pass, batches: float) -> None:
-    if batches < (loader.loop.length or math.inf):
-        loader.loop.length = int(batches)
+    if batches < (loader.length or math.inf):
+        loader.length = int(batches)
 
 
 def _times(total: float, every: float) -> float:

@@ -33,11 +33,10 @@ def _predict(session: Session, workload: Workload, contest: Contest, timing: Mod
     state = workload.state_for(timing.mode)
     workload.run(state)
     workload.settle(state)
-    start = device.read().operators
+    device.take_calls()
     timing.peak_bytes = costs.peak_bytes(workload, state, device)
-    end = device.read().operators
+    sequence = device.take_calls()
     session.findings.assumptions += device.describe(activity)
-    sequence = activity.sequence[start:end]
     prediction = predict(activity.operators, sequence, session.gpu, activity.backend)
     if prediction is None or not prediction.seconds:
         timing.status = "not-predicted"

@@ -1,0 +1,69 @@
+"""Further trials that show whether an outcome is the program's, or comes from what was left out."""
+
+from dataclasses import replace
+
+from trainprobe.commands.verdict.coverage import guessed_places
+from trainprobe.commands.verdict.judge import is_oom, judge
+from trainprobe.commands.verdict.ruling import with_gaps
+from trainprobe.records.notices import Notice
+from trainprobe.records.record import Record, activity_of
+from trainprobe.records.results import Fit
+from trainprobe.records.trial import Trial
+from trainprobe.runner.runner import Runner
+from trainprobe.units import format_size
+
+_RUN_UP = 3  # updates before a failure, from which nothing is skipped
+
+
+def run(
+    runner: Runner, trial: Trial, why: str = "for a verdict"
+) -> tuple[Trial, Record, list[str]]:
+    """The trial that counts, its record, and the doubts that remain."""
+    record = runner.run(trial, why=why)
+    activity = activity_of(record)
+    if not (activity.is_surprised or may_be_our_fault(trial, record)):
+        return trial, record, []
+    if any(loop.cut and not loop.trains for loop in activity.loops):
+        patient = replace(trial, pace=replace(trial.pace, patient=True))
+        again = runner.run(patient, why="to see whether it fails with whole evaluations")
+        if not may_be_our_fault(patient, again):
+            return patient, again, []
+        trial, record, activity = patient, again, activity_of(again)
+    if activity.replayed and not activity.shortened:
+        careful = replace(
+            trial, pace=replace(trial.pace, full_from=max(activity.updates - _RUN_UP, 0))
+        )
+        again = runner.run(careful, why="to see whether it fails with no call skipped")
+        is_same = again.ending == record.ending and not activity_of(again).is_surprised
+        if is_same and record.ending != "stopped":
+            return trial, record if activity_of(again).shortened else again, []
+        trial, record, activity = careful, again, activity_of(again)
+    if activity.shortened and may_be_our_fault(trial, record):
+        doubt = f"it then failed, perhaps because of the thinning ({record.detail.rstrip('.')})"
+        return trial, replace(record, ending="stopped", detail="it failed"), [doubt]
+    return trial, record, []
+
+
+def may_be_our_fault(trial: Trial, record: Record) -> bool:
+    failed = record.ending in ("raised", "exited") and not is_oom(trial, record)
+    activity = activity_of(record)
+    return failed and not record.is_our_bug and bool(activity.shortened or activity.replayed)
+
+
+def at_both_ends(runner: Runner, trial: Trial, record: Record, fit: Fit) -> Fit:
+    """Where a guess decided a size, try the end that could overturn the verdict."""
+    places = guessed_places(activity_of(record), "shape")
+    if not places or fit.verdict == "unknown":
+        return fit
+    doubt = f"guessed values decide some sizes ({places})"
+    if trial.pace.effort < 1:
+        return with_gaps(fit, [doubt])
+    is_no = fit.verdict == "oom"
+    pace = replace(trial.pace.quick(), guess="fewest" if is_no else "most")
+    other = replace(trial, pace=pace)
+    end = judge(other, runner.run(other, why=f"with the {pace.guess} that a guess could select"))
+    size = f" ({format_size(end.peak_device_bytes)})" if end.peak_device_bytes else ""
+    at_end = f"with the {pace.guess} that they could select, the verdict is {end.verdict}{size}"
+    if end.verdict == fit.verdict or (fit.verdict, end.verdict) == ("tight", "fits"):
+        return fit.assuming(Notice("guess", f"Even {at_end}."))
+    return with_gaps(fit, [f"{doubt}; {at_end}"])

@@ -1,0 +1,22 @@
+"""How much of its time limit a run has used."""
+
+import time
+
+_wall, _cpu = time.perf_counter, time.process_time  # the real ones
+_PATIENCE = 3  # times the limit, for a run that waits or shares its core
+
+
+class Budget:
+    """It counts processor time, so that a busy machine gives the same answer, only later."""
+
+    def __init__(self, limit: float) -> None:
+        self.limit = limit
+        self._began: tuple[float, float] | None = None
+
+    def start(self) -> None:
+        self._began = self._began or (_cpu(), _wall())
+
+    def seconds(self) -> float:
+        if self._began is None:
+            return 0.0
+        return max(_cpu() - self._began[0], (_wall() - self._began[1]) / _PATIENCE)

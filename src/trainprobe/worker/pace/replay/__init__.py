@@ -1,0 +1,1 @@
+"""Decides which calls have been seen, and skips them. Only for the virtual GPU."""
