@@ -50,7 +50,8 @@ def _guard_pointers() -> None:
             taker(data_ptr(tensor), tensor)
         elif _FOREIGN_CALLS.intersection(caller.f_code.co_names) and is_virtual(tensor):
             package = _package(caller)
-            raise card.refuse(reason("ctypes" if package == "__main__" else package))
+            if package != "torch":  # which only asks whether it is empty, and then copies it
+                raise card.refuse(reason("ctypes" if package == "__main__" else package))
         return data_ptr(tensor)
 
     def guarded_export(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
