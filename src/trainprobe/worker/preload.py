@@ -14,14 +14,18 @@ from trainprobe.worker.launch import sources
 
 _WITH_TORCH = {
     "accelerate",
+    "bitsandbytes",
+    "liger_kernel",
     "lightning",
     "peft",
     "pytorch_lightning",
+    "sentence_transformers",
     "timm",
     "torch",
     "torchmetrics",
     "torchvision",
     "transformers",
+    "trl",
 }
 _ALLOWED = _WITH_TORCH | {"numpy", "pandas", "PIL", "scipy", "sklearn"}
 _JOB_IMPORTS = {

@@ -7,6 +7,7 @@ import ast
 import functools
 import importlib
 import importlib.metadata
+import inspect
 import linecache
 import sys
 from collections.abc import Iterator
@@ -133,6 +134,8 @@ def _supply_when_asked(modeling: Any) -> None:
 
         def enabling(cls: type, *args: Any, **kwargs: Any) -> Any:
             _supply("flash_attention_2")
+            for name in sys.modules.keys() & {_UTILITIES, cls.__module__}:
+                _import_again(sys.modules[name])
             return enable.__func__(cls, *args, **kwargs)
 
         model._check_and_enable_flash_attn_2 = classmethod(enabling)
@@ -150,6 +153,10 @@ def _supply(implementation: str) -> None:
             function.cache_clear()
     if "PACKAGE_DISTRIBUTION_MAPPING" in known:
         known["PACKAGE_DISTRIBUTION_MAPPING"].update(importlib.metadata.packages_distributions())
-    utilities = sys.modules.get(_UTILITIES)
-    if utilities and not hasattr(utilities, "lazy_import_flash_attention"):
-        importlib.reload(utilities)  # older releases import the package only at their top
+
+
+def _import_again(module: ModuleType) -> None:
+    """Older releases look for the package only once, in an `if` at the top of each module."""
+    for node in ast.parse(inspect.getsource(module)).body:
+        if isinstance(node, ast.If) and "is_flash_attn" in ast.unparse(node.test):
+            exec(compile(ast.Module([node], []), str(module.__file__), "exec"), vars(module))
