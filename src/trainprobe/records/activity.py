@@ -125,6 +125,16 @@ class Failure:
 
 
 @dataclass
+class Decoding:
+    """One generation. Calls are indexes into Activity.operators."""
+
+    sequences: int  # beams count one each
+    prefill: list[int]
+    calls: list[int] = field(default_factory=list)  # from then until the last token begins
+    tokens: int = 2  # with the prefill's and the last
+
+
+@dataclass
 class Activity:
     """The findings of the observing task."""
 
@@ -173,6 +183,7 @@ class Activity:
     # matmul_tf32, cudnn_tf32 and cudnn_benchmark, as the program left them
     backend: dict[str, bool] = field(default_factory=dict)
     broadcasts: dict[str, list[bytes]] = field(default_factory=dict)  # for World.broadcasts
+    decodings: list[Decoding] = field(default_factory=list)  # the longest, and the latest
     guesses: list[Guess] = field(default_factory=list)
     estimated_bytes: int = 0  # the most held at once in sizes that CUDA's libraries keep private
 

@@ -54,6 +54,16 @@ class InputPipeline:
 
 
 @dataclass
+class Generation:
+    """The run's longest generation, in which no sequence ends early."""
+
+    sequences: int  # beams count one each
+    new_tokens: int  # in each
+    prefill_seconds: float
+    tokens_per_second: float  # of all sequences together, after the prefill
+
+
+@dataclass
 class Timeline:
     """Memory at the fullest moment of each stretch of the run. The lists are of one length."""
 
@@ -126,6 +136,7 @@ class Fit:
     samples_per_second: float | None = None
     step_bound: Bound | None = None
     input: InputPipeline | None = None
+    generation: Generation | None = None
     slowest_operators: list[TimeShare] = field(default_factory=list)
     batch_size: int | None = None
     # With --nproc, the other figures are those of `rank`, the fullest, and batch_size is its own.

@@ -7,7 +7,7 @@ from trainprobe.commands.describe import common
 from trainprobe.commands.describe.common import TONES, digits, duration, duration_range, size, toned
 from trainprobe.commands.describe.ranks import cards, each_rank, scaling
 from trainprobe.commands.describe.result import Result
-from trainprobe.records.results import Fit, InputPipeline, Share
+from trainprobe.records.results import Fit, Generation, InputPipeline, Share
 from trainprobe.render.blocks import (
     Answer,
     Bar,
@@ -103,6 +103,8 @@ def speed(fits: Sequence[Fit], detailed: Fit) -> Iterator[Block]:
     """The step on each GPU, and what takes the time on one of them."""
     steps = [_step(fit) for fit in fits if fit.step_seconds]
     yield Table(["Step", "time", "range", "samples/s", "bound by"], steps)
+    generations = [_generation(fit, fit.generation) for fit in fits if fit.generation]
+    yield Table(["Generation", "sequences", "new tokens", "prefill", "tokens/s"], generations)
     loaders = [_loader(fit, fit.input) for fit in fits if fit.input]
     yield Table(["Data loader", "batch", "workers", "cores", "samples/s", "pace set by"], loaders)
     slowest = detailed.slowest_operators[:_LISTED]
@@ -125,6 +127,16 @@ def _step(fit: Fit) -> tuple[str, ...]:
         duration_range(fit.step_range_seconds),
         digits(fit.samples_per_second),
         fit.step_bound or "-",
+    )
+
+
+def _generation(fit: Fit, found: Generation) -> tuple[object, ...]:
+    return (
+        f"{cards(fit)} ({fit.basis})",
+        found.sequences,
+        found.new_tokens,
+        duration(found.prefill_seconds),
+        digits(found.tokens_per_second),
     )
 
 

@@ -114,8 +114,10 @@ class Lanes:
             call = self._operators[index]
             is_skipped = call.name == SKIPPED
             share = call.arguments["share"] if is_skipped else 1
-            for inner in call.arguments["calls"] if is_skipped else [index]:
-                counts[inner] = counts.get(inner, 0) + times * share
+            for inner, n in (
+                self._counts(call.arguments["calls"]) if is_skipped else {index: 1}
+            ).items():
+                counts[inner] = counts.get(inner, 0) + times * share * n
         return counts
 
     def _cost(self, call: Operator) -> Cost:

@@ -42,6 +42,7 @@ class Pacer(Tally):
         self.budget = Budget(timing.step_seconds or pace.limit)
         # Real ranks hang unless all cut at one iteration, so they go by counts, not by the clock.
         self.lockstep = False
+        self.is_held = False  # the program is in a call that must be seen to its end
         self.is_warm: Callable[[], bool] = lambda: True  # has every optimizer stepped enough?
         self._thinned_at = math.inf
         self._is_growing = True  # as last looked at
@@ -90,7 +91,7 @@ class Pacer(Tally):
         passes = done.backwards if done.optimizers else done.forwards
         if passes >= _WARM_UP or self._checks > 32 * _WARM_UP:
             self.budget.start()
-        if limit == math.inf or (self._checks % 4 and not self.lockstep):
+        if limit == math.inf or self.is_held or (self._checks % 4 and not self.lockstep):
             return
         if self.lockstep:
             is_over = done.updates > _STUCK_IN_LOCKSTEP * 20

@@ -79,6 +79,7 @@ def _simulate(trial: Trial, watcher: Watcher) -> None:
     from trainprobe.gpu.device import ends
     from trainprobe.worker.devices import program_time
     from trainprobe.worker.devices.predicted_clock import PredictedClock
+    from trainprobe.worker.pace.generation import install as generation
     from trainprobe.worker.pace.replay import install
 
     assert isinstance(watcher.device.clock, PredictedClock)
@@ -87,6 +88,7 @@ def _simulate(trial: Trial, watcher: Watcher) -> None:
     if trial.values == "fast":
         watcher.replays = True
         install.install(watcher)
+        generation.install(watcher)
 
 
 def _report_before_timeout(trial: Trial, watcher: Watcher, channel: Channel) -> None:

@@ -1,0 +1,1 @@
+"""Generation, whose every token has new shapes, so that replay alone would skip none of it."""
