@@ -3,9 +3,11 @@
 import argparse
 import tempfile
 
+import peft
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import LlamaForCausalLM, Trainer
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--quantize", choices=["nf4", "int8"])
@@ -32,7 +34,7 @@ quantisation = options.quantize and transformers.BitsAndBytesConfig(
     bnb_4bit_use_double_quant=True,
     bnb_4bit_compute_dtype=torch.bfloat16,
 )
-model = transformers.AutoModelForCausalLM.from_pretrained(
+model = LlamaForCausalLM.from_pretrained(
     folder,
     dtype=torch.bfloat16,
     device_map="auto",
@@ -40,8 +42,6 @@ model = transformers.AutoModelForCausalLM.from_pretrained(
     quantization_config=quantisation,
 )
 if options.quantize:
-    import peft
-
     model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
 settings = {"output_dir": folder, "max_steps": 3, "save_strategy": "no", "report_to": "none"}
 
@@ -86,7 +86,7 @@ def with_trainer():
         {"input_ids": t, "labels": t, "attention_mask": m}
         for t, m in zip(tokens, mask.long(), strict=True)
     ]
-    return transformers.Trainer(model, arguments, train_dataset=rows)
+    return Trainer(model, arguments, train_dataset=rows)
 
 
 (with_trl if options.trl else with_trainer)().train()
