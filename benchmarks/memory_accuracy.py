@@ -98,11 +98,10 @@ class Row:
 
 
 def read_cases(pattern: str = "") -> list[Case]:
-    """nf4 needs bitsandbytes' own kernels, so those cases get `unknown` and are left out."""
     cases: dict[str, Case] = {}
     for row in _read("memory.csv"):
         name = row["case_id"]
-        if "nf4" not in row["precision"] and re.search(pattern, name):
+        if re.search(pattern, name):
             settings = {key: row[key] for key in SETTINGS}
             case = cases.setdefault(name, Case(name, row["source"], settings, {}))
             case.measured[row["metric"]] = float(row["value"])

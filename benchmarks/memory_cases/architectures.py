@@ -1,6 +1,7 @@
 """The hub models of the measured cases, from their published figures, so that nothing downloads."""
 
-from transformers import CLIPConfig, GemmaConfig, GPT2Config, LlamaConfig, Qwen2Config, T5Config
+import transformers
+from transformers import CLIPConfig, GPT2Config, LlamaConfig, T5Config
 
 
 def _decoder(kind, vocabulary, width, inner, layers, heads, shared_heads, tied=True, **rest):
@@ -12,7 +13,7 @@ def _decoder(kind, vocabulary, width, inner, layers, heads, shared_heads, tied=T
         num_attention_heads=heads,
         num_key_value_heads=shared_heads,
         tie_word_embeddings=tied,
-        max_position_embeddings=32768,
+        max_position_embeddings=rest.pop("positions", 32768),
         **rest,
     )
 
@@ -26,7 +27,7 @@ def _tower(width, layers, heads, **rest):
 _MODELS = {
     "google/gemma-2b": (
         2506,
-        lambda: _decoder(GemmaConfig, 256000, 2048, 16384, 18, 8, 1, head_dim=256),
+        lambda: _decoder(transformers.GemmaConfig, 256000, 2048, 16384, 18, 8, 1, head_dim=256),
     ),
     "meta-llama/Llama-3.2-1B-Instruct": (
         1236,
@@ -34,7 +35,7 @@ _MODELS = {
     ),
     "Qwen/Qwen2.5-1.5B-Instruct": (
         1544,
-        lambda: _decoder(Qwen2Config, 151936, 1536, 8960, 28, 12, 2),
+        lambda: _decoder(transformers.Qwen2Config, 151936, 1536, 8960, 28, 12, 2),
     ),
     "HuggingFaceTB/SmolLM2-135M": (135, lambda: _decoder(LlamaConfig, 49152, 576, 1536, 30, 9, 3)),
     "HuggingFaceTB/SmolLM2-360M": (362, lambda: _decoder(LlamaConfig, 49152, 960, 2560, 32, 15, 5)),
@@ -45,6 +46,26 @@ _MODELS = {
     "TinyLlama/TinyLlama-1.1B-Chat-v1.0": (
         1100,
         lambda: _decoder(LlamaConfig, 32000, 2048, 5632, 22, 32, 4, tied=False),
+    ),
+    "Llama-2-7b": (
+        6738,
+        lambda: _decoder(LlamaConfig, 32000, 4096, 11008, 32, 32, 32, False, positions=4096),
+    ),
+    "NousResearch/Llama-2-70b-hf": (
+        68977,
+        lambda: _decoder(LlamaConfig, 32000, 8192, 28672, 80, 64, 8, False, positions=4096),
+    ),
+    "meta-llama/Meta-Llama-3-8B": (
+        8030,
+        lambda: _decoder(LlamaConfig, 128256, 4096, 14336, 32, 32, 8, False),
+    ),
+    "mistralai/Mistral-7B-v0.1": (7242, lambda: transformers.MistralConfig()),
+    "mistralai/Mixtral-8x7B-Instruct-v0.1": (46703, lambda: transformers.MixtralConfig()),
+    "bigcode/gpt_bigcode-santacoder": (
+        1125,
+        lambda: transformers.GPTBigCodeConfig(
+            vocab_size=49280, n_positions=2048, n_embd=2048, n_layer=24, n_head=16
+        ),
     ),
     "gpt2-large": (774, lambda: GPT2Config(n_embd=1280, n_layer=36, n_head=20)),
     "t5-large": (
