@@ -100,7 +100,8 @@ def _upload(target: torch.Tensor, source: torch.Tensor) -> None:
     else:
         limit = 0 if hollow.is_hollow(source) else values.LIMIT
     if not card.real and source.numel() > limit:
-        torch.broadcast_shapes(target.shape, source.shape)
+        if target.shape != source.shape:
+            torch.broadcast_shapes(target.shape, source.shape)
         values.forget(target)
     elif _is_twin(target, source):
         buffer = buffer_of(target)

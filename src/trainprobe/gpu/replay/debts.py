@@ -8,8 +8,10 @@ anything is recorded and whenever memory goes above what has been seen.
 
 import sys
 import weakref
-from collections.abc import Sequence
-from operator import attrgetter, is_
+from collections import deque
+from collections.abc import Iterable, Sequence
+from itertools import repeat, starmap
+from operator import attrgetter, is_, is_not
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ from trainprobe.gpu.device.tensors import Buffer, buffer_of, is_virtual, storage
 Block = tuple[int, str]  # its requested size, and the module that asked for it
 
 _grad = attrgetter("grad")
+_set_grad = vars(torch._C.TensorBase)["grad"].__set__
 _OURS = 2  # references to a spare: the list's, and that of the call that counts them
 _saved: "weakref.WeakSet[Saved]" = weakref.WeakSet()
 _spares: "weakref.WeakSet[Spares]" = weakref.WeakSet()
@@ -115,7 +118,7 @@ class Spares:
         self._loose: tuple[object, int] = None, 0  # the bytes of those cleared, when last counted
         self._site = card.ledger.where()[0]
         self._owed = 0
-        self._released = False
+        self._released = self._is_all_cleared = False
         _owe(0, self._site)
         _spares.add(self)
 
@@ -124,7 +127,10 @@ class Spares:
         return bool(self._attached)
 
     def look(self) -> None:
+        if self._is_all_cleared and self._weights[0].grad is None is self._weights[-1].grad:
+            return  # only a backward pass gives them back, and it looks again
         attached = list(map(is_, map(_grad, self._weights), self._grads))
+        self._is_all_cleared = bool(attached) and not any(attached)
         self._attached = [] if all(attached) else attached
         if self._attached and (state := (attached, self._holders())) != self._loose[0]:
             self._loose = state, sum(rounded(buffer.nbytes) for buffer in self._unused())
@@ -132,6 +138,7 @@ class Spares:
 
     def release(self) -> None:
         """Give back the memory of those that are cleared. The tensors stay."""
+        self._is_all_cleared = False
         self.look()
         for buffer in self._unused() if self._attached else ():
             assert buffer.held is not None
@@ -145,10 +152,11 @@ class Spares:
             return
         if self._holders() != (_OURS * len(self._grads), *map(self._users.get, self._ends)):
             self._replace_shared()
-        for weight, grad in zip(self._weights, self._grads, strict=True):
-            if weight.grad is None:
-                weight.grad = grad
-        self._attached = []
+        pairs: Iterable[tuple[Any, Any]] = zip(self._weights, self._grads, strict=True)
+        if any(map(is_not, map(_grad, self._weights), repeat(None))):
+            pairs = [(weight, grad) for weight, grad in pairs if weight.grad is None]
+        deque(starmap(_set_grad, pairs), maxlen=0)
+        self._attached, self._is_all_cleared = [], False
         self._owe(0)
         if self._released:
             self._released, self._loose = False, (None, 0)

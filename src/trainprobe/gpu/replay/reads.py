@@ -5,6 +5,7 @@ led to such a value are kept, and computed again from each new call's inputs.
 """
 
 import copy
+import ctypes
 from collections.abc import Sequence
 
 import torch
@@ -30,6 +31,8 @@ class Reads:
         self._used: set[tuple[Node, int]] = set()
         self._refs: list[Ref] = []
         self._is_lost = False
+        self._positions: list[int] = []
+        self._outcomes: dict[object, bool] = {}  # the last, since masks often repeat
 
     @property
     def positions(self) -> set[int]:
@@ -65,14 +68,22 @@ class Reads:
         if self._is_lost:
             raise Unrepeatable
         self._sources = {key: self._sources[key] for key in self._used}
+        self._positions = sorted(self.positions)
         self.results = [_computed(ref).clone() for ref in self._refs]
 
     def hold(self, sources: Sequence[torch.Tensor]) -> bool:
         """Whether a call with these would read the same values."""
         if not self._refs:
             return True
-        if not all(values.is_exact(sources[position]) for position in self.positions):
+        if not all(values.is_exact(sources[position]) for position in self._positions):
             return False
+        key = tuple([_contents(sources[position]) for position in self._positions])
+        if None not in key and key in self._outcomes:
+            return self._outcomes[key]
+        self._outcomes = {key: self._computes_the_same(sources)}
+        return self._outcomes[key]
+
+    def _computes_the_same(self, sources: Sequence[torch.Tensor]) -> bool:
         made: dict[Node, Node] = {}
 
         def again(ref: Ref) -> Ref:
@@ -98,6 +109,14 @@ class Reads:
 def nodes_of(tensors: Sequence[torch.Tensor]) -> list[object]:
     """Something for each tensor that changes whenever it is written."""
     return [values.freeze(tensor).node for tensor in tensors]
+
+
+def _contents(tensor: torch.Tensor) -> tuple[int, bytes] | None:
+    """None unless they are at hand, as they are for what was uploaded."""
+    ref = values.freeze(tensor)
+    if (storage := ref.node.storages.get(ref.slot)) is None:
+        return None
+    return ref.offset, ctypes.string_at(storage.data_ptr(), storage.nbytes())
 
 
 def _computed(ref: Ref) -> torch.Tensor:

@@ -6,13 +6,13 @@ import torch
 
 from trainprobe.gpu.device import distributed, limits
 from trainprobe.gpu.device.card import card
+from trainprobe.gpu.device.switches import backend_switches
 from trainprobe.gpu.device.tensors import buffer_of, is_virtual
 from trainprobe.records.activity import Activity, Allocation, Reading, Role
 from trainprobe.records.site import Site
 from trainprobe.records.world import World
 from trainprobe.worker.devices.base import Device, Where, stored_parts
 from trainprobe.worker.devices.predicted_clock import PredictedClock
-from trainprobe.worker.devices.switches import backend_switches
 
 _RECENT = 10_000  # allocations
 _NO_CENSUS: Mapping[str, int] = {}  # each allocation has its role

@@ -29,7 +29,8 @@ class Places:
         self.stacks = False
         self._stacks: dict[tuple[tuple[CodeType, int], ...], Site] = {}
         self._folder = os.getcwd() + os.sep
-        self._files: dict[CodeType, str] = {}  # empty for torch's code and ours
+        self._codes: list[object] = []  # kept, so that their ids stay theirs
+        self._files: dict[str, str] = {}  # empty for torch's code and ours
         self._sites: dict[object, Site] = {}
         self._names: dict[int, str] = {}
 
@@ -42,13 +43,14 @@ class Places:
         frame: Any = sys._getframe(1)
         files, library = self._files, None
         while frame is not None:
-            file = files.get(frame.f_code)
-            if file is None:
-                file = files[frame.f_code] = self._file(frame.f_code.co_filename)
+            name = frame.f_code.co_filename  # not the code itself, whose hash is slow
+            if (file := files.get(name)) is None:
+                file = files[name] = self._file(name)
             if file is _LIBRARY:
                 library = library or (within and frame)
             elif file:
-                key = (frame.f_code, frame.f_lasti, library and (library.f_code, library.f_lasti))
+                inner = library and (id(library.f_code), library.f_lasti)
+                key = id(frame.f_code), frame.f_lasti, inner
                 return self._sites.get(key) or self._new_site(key, file, frame, library)
             frame = frame.f_back
         return None
@@ -59,6 +61,7 @@ class Places:
         return "" if is_own_file(name) or name.startswith(_TORCH) else _LIBRARY
 
     def _new_site(self, key: object, file: str, frame: Any, library: Any) -> Site:
+        self._codes += [frame.f_code, library and library.f_code]
         within = f"{library.f_code.co_filename}:{library.f_lineno}" if library else ""
         site = self._sites[key] = Site(file, frame.f_lineno or 0, frame.f_code.co_name, (), within)
         return site

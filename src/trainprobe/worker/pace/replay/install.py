@@ -36,7 +36,10 @@ def install(watcher: Watcher) -> None:
     hooks.listen(Following())
     hooks.run_module, hooks.run_step = modules.run, updates.step
     hooks.replace(nn.Module, "__setattr__", modules.set_attribute)
-    hooks.replace(nn.Module, "__delattr__", modules.delete_attribute)
+    for name in ("__delattr__", "add_module", "register_parameter", "register_buffer"):
+        hooks.replace(nn.Module, name, modules.restructure)
+    for kind in (nn.ModuleList, nn.Sequential):
+        hooks.replace(kind, "insert", modules.restructure)
     hooks.replace(torch.amp.GradScaler, "_unscale_grads_", updates.unscale)
     for owner in (nn.utils, nn.utils.clip_grad):
         hooks.replace(owner, "clip_grad_norm_", updates.clip)

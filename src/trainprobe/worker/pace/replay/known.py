@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from trainprobe.gpu.replay.gradients import Backward, Weights
 from trainprobe.gpu.replay.memo import Tensors, is_plain
@@ -14,7 +15,8 @@ from trainprobe.worker.pace.replay.surroundings import Surroundings, is_users
 from trainprobe.worker.pace.replay.table import Table
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
-_flags = attrgetter("requires_grad", "dtype")
+_LOOK = 32  # calls, from one count of its hooks and parts to the next
+_is_trained = attrgetter("requires_grad")
 
 
 class Known:
@@ -54,17 +56,23 @@ class Study:
             nn.modules.module._global_forward_pre_hooks,
         ]
         self._count = sum(map(len, self._registers))
+        self._next_hook, self._calls = RemovableHandle.next_id, 0
         self._flags: list[list[Any]] = []
         self._reached: dict[frozenset[int], Weights] = {}
 
     @property
     def is_current(self) -> bool:
         """False once a hook or a part has come or gone."""
+        self._calls += 1
+        if RemovableHandle.next_id == self._next_hook and self._calls % _LOOK:
+            return True
+        self._next_hook = RemovableHandle.next_id
         return sum(map(len, self._registers)) == self._count
 
     def flags(self) -> int:
         """A number for the way that its weights are frozen and typed now."""
-        now = list(map(_flags, self.weights))
+        ends = self.weights[:1] + self.weights[-1:]
+        now = [*map(_is_trained, self.weights), *[weight.dtype for weight in ends]]
         for number in range(len(self._flags) - 1, -1, -1):
             if self._flags[number] == now:
                 return number

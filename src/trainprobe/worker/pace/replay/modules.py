@@ -81,10 +81,12 @@ class Modules:
             self._changing(owners, module, name, old, value)
         assign(module, name, value)
 
-    def delete_attribute(self, delete: Any, module: nn.Module, name: str) -> None:
-        for known in self._owners.get(id(module), ()):
+    def restructure(self, change: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        # `self.count += 1` registers a buffer again.
+        is_same = len(args) > 1 and vars(module)["_buffers"].get(args[0], _MISSING) is args[1]
+        for known in () if is_same else self._owners.get(id(module), ()):
             known.study = None
-        delete(module, name)
+        return change(module, *args, **kwargs)
 
     def moved(self, model: nn.Module) -> None:
         for known in self._owners.get(id(model), set()) | self._inside(model):

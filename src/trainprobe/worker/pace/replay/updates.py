@@ -2,13 +2,13 @@
 
 import weakref
 from collections.abc import Callable, Iterable
-from operator import attrgetter
+from itertools import chain, repeat
+from operator import attrgetter, is_
 from typing import Any, NoReturn
 
 import torch
 from torch.optim import Optimizer
 
-from trainprobe.gpu.replay import debts
 from trainprobe.gpu.replay.gradients import Engine
 from trainprobe.gpu.replay.memo import Recording, Tensors, context, is_plain
 from trainprobe.gpu.replay.templates import Unrepeatable
@@ -108,12 +108,9 @@ class Updates:
         if known.warm_up or known.strikes >= _STRIKES or (mode := context()) is None:
             known.warm_up = max(known.warm_up - 1, 0)
             return self._in_full(run)
-        stepped = tuple(
-            [id(w) for w, g in zip(weights, map(_grad, weights), strict=True) if g is not None]
-        )
-        family = known.table[key, mode, hash(stepped), _ends(weights)]
+        lacking = bytes(map(is_, map(_grad, weights), repeat(None)))
+        family = known.table[key, mode, lacking, _ends(weights)]
         entry = family.find((), (), ())
-        debts.refresh()
         if entry is not None and family.allows(entry):
             entry.skips += 1
             self._watcher.activity.replayed += 1
@@ -139,7 +136,7 @@ class Updates:
 
 
 def _weights(optimizer: Optimizer) -> list[Any]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
+    return [*chain.from_iterable([group["params"] for group in optimizer.param_groups])]
 
 
 def _plain(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -148,7 +145,7 @@ def _plain(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 def _ends(weights: list[Any]) -> tuple[Any, ...]:
     """A new model may get the addresses of an old one, and a cast keeps them."""
-    return tuple((weight.shape, weight.dtype) for weight in weights[:1] + weights[-1:])
+    return tuple([(id(w), w.shape, w.dtype) for w in weights[:1] + weights[-1:]])
 
 
 def _kind(value: Any) -> Any:
