@@ -115,3 +115,35 @@ def test_verbose_logs_each_trial_and_keeps_our_frames(tmp_path):
         for run in (quiet, verbose)
     ]
     assert (ours, quiet.status, verbose.status) == ([False, True], 3, 3)
+
+
+LONG = """
+    import torch
+    model = torch.nn.Linear(64, 64).cuda()
+    optimizer = torch.optim.SGD(model.parameters())
+    for step in range(STEPS):
+        model(torch.randn(8, 64, device="cuda")).sum().backward()
+        optimizer.step()
+"""
+
+
+def test_an_incomplete_answer_says_so_first_in_every_format(script, tmp_path):
+    path = script(LONG.replace("STEPS", "50_000_000"))
+    pages = "--html", tmp_path / "a.html", "--markdown", tmp_path / "a.md"
+    run = trainprobe("fit", "--gpu", "t4", "--strict", *pages, path, cwd=tmp_path)
+    (result,) = run.json["results"]
+    assert (run.status, result["verdict"], result["complete"]) == (3, "fits", False)
+    assert "of 50,000,000 steps" in result["incomplete_reasons"][0]
+    assert "INCOMPLETE" in run.stdout.splitlines()[0]
+    assert re.search(
+        r"^\*\*FITS\*\* .* INCOMPLETE: ", (tmp_path / "a.md").read_text(), re.MULTILINE
+    )
+    assert "INCOMPLETE" in (tmp_path / "a.html").read_text()
+
+
+def test_a_thorough_run_satisfies_strict(script, tmp_path):
+    path = script(LONG.replace("STEPS", "2000"))
+    run = trainprobe("fit", "--gpu", "t4", "--strict", "--thorough", path, cwd=tmp_path)
+    (result,) = run.json["results"]
+    assert (run.status, result["complete"], result["updates"]) == (0, True, 2000)
+    assert "INCOMPLETE" not in run.stdout

@@ -135,7 +135,7 @@ def test_generated_programs(both, seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_generated_programs_on_a_card_that_they_outgrow(both, seed):
     grows = "        held = globals().setdefault('held', []); held.append(batch(32768))\n"
-    skipping, full = both(HEAD, generated(seed), grows, memory="2GiB")
+    skipping, full = both(HEAD, generated(seed) + grows, memory="2GiB")
     assert skipping.verdict == full.verdict == "oom" and skipping.complete
     assert skipping.updates == pytest.approx(full.updates, abs=3)
 
