@@ -1,4 +1,4 @@
-"""A notebook as it comes from Kaggle, unedited, through each question."""
+"""A notebook as it comes from Kaggle, unedited, through the real command."""
 
 import json
 from pathlib import Path
@@ -63,9 +63,11 @@ def ask(tmp_path):
     )
 
 
-def test_fit_and_batch(ask):
-    run = ask("fit", "--gpu", "t4", "--set", "CFG.batch_size=2")
+def test_fit_on_one_card_and_on_two(ask):
+    run = ask("fit", "--gpu", "t4,T4 x2", "--set", "CFG.batch_size=2")
     assert (run.status, run.json["results"][0]["batch_size"]) == (0, 2), run.text
+    one, two = (fit["peak_allocated_bytes"] for fit in run.json["results"])
+    assert two == pytest.approx(one / 2, rel=0.05)
     assert [Path(path).name for path in run.json["redirected"]] == [f"fold{n}.pt" for n in range(5)]
 
 

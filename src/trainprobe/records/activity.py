@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from trainprobe.records.loops import Branch, Data, Loop, Position, Times, no_times
+from trainprobe.records.machine import CardUse, HostUse
 from trainprobe.records.site import Site
 
 # "inputs" runs from the end of one step to the next forward pass.
@@ -175,7 +176,9 @@ class Activity:
     steps: list[Reading] = field(default_factory=list)  # when the first updates or inferences ended
     samples: int | None = None  # as a Job states it
     cores: int = 1
+    host: HostUse | None = None
     # Simulated runs only:
+    cards: list[CardUse] = field(default_factory=list)  # if there are several
     allocations: list[Allocation] = field(default_factory=list)
     segments: list[SegmentChange] = field(default_factory=list)
     final_segments: list[dict[str, Any]] = field(default_factory=list)  # as in memory_snapshot()

@@ -76,6 +76,10 @@ class Options:
         Sequence[str],
         Typed("PATH=FOLDER", "Show the program this folder at that path.", kind=list[str]),
     ] = ()
+    host_memory: Annotated[
+        str | int | None, Typed("SIZE", "The target machine's memory, as 29GiB.")
+    ] = None
+    disk: Annotated[str | int | None, Typed("SIZE", "The room for the program's files.")] = None
 
     def __post_init__(self) -> None:
         if self.gpu is not None and self.device is not None:
@@ -84,12 +88,22 @@ class Options:
             raise UsageError(f"--values is fast or real, not {self.values!r}.")
         if self.memory_bytes == 0:
             raise UsageError("--memory must be more than zero, as in --memory 16GiB.")
+        if 0 in (self.host_bytes, self.disk_bytes):
+            raise UsageError("--host-memory and --disk must be more than zero, as in 20GiB.")
         if not 0 < self.timeout_seconds < math.inf:
             raise UsageError("--timeout must be more than zero, as in --timeout 10m.")
 
     @property
     def memory_bytes(self) -> int | None:
         return None if self.memory is None else parse_size(self.memory)
+
+    @property
+    def host_bytes(self) -> int | None:
+        return None if self.host_memory is None else parse_size(self.host_memory)
+
+    @property
+    def disk_bytes(self) -> int | None:
+        return None if self.disk is None else parse_size(self.disk)
 
     @property
     def timeout_seconds(self) -> float:

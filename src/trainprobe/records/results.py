@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 from typing_extensions import Self
 
+from trainprobe.records.machine import CardUse
 from trainprobe.records.notices import Notice
 
 Verdict = Literal["fits", "tight", "unknown", "oom"]  # from the best to the worst
@@ -144,6 +145,11 @@ class Fit:
     rank: int | None = None
     global_batch_size: int | None = None
     ranks: list[RankFit] = field(default_factory=list)
+    # With several cards in one process, the other figures are those of `card`, the fullest.
+    card: int | None = None
+    cards: list[CardUse] = field(default_factory=list)
+    peak_host_bytes: int | None = None  # of one machine, with its loader workers
+    written_bytes: int | None = None  # the most that the program's files take at once
     parameters: int | None = None
     updates: int = 0
     breakdown_bytes: dict[str, int] = field(default_factory=dict)  # adds up to peak_device_bytes

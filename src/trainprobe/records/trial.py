@@ -148,12 +148,18 @@ class Trial(Generic[AnyTask]):
     timeout: float = 600.0
     environment: Mapping[str, str] = field(default_factory=dict)
     options: Options = field(default_factory=Options)  # as given; the fields above overrule them
+    card: int = 0  # the one to follow closely, of several in one process
     task: AnyTask = Observe()  # type: ignore[assignment]
 
     @property
     def place(self) -> str:
         """The name that results give the card or the device."""
         return self.gpu.name if self.gpu else self.device or ""
+
+    @property
+    def host_limit(self) -> int | None:
+        """On the CPU, the device's memory is the host's."""
+        return self.options.host_bytes or (self.memory_bytes if self.device == "cpu" else None)
 
     def doing(self, task: NewTask) -> "Trial[NewTask]":
         """The same target in the same place, for another task."""

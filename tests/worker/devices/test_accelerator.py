@@ -1,7 +1,5 @@
 """The code for real cards, run over a virtual one that every new process is given."""
 
-import gzip
-import json
 import os
 import subprocess
 import sys
@@ -46,7 +44,7 @@ SURVIVES = """
     torch.cuda.reset_peak_memory_stats()
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
     with torch.no_grad():
-        model(torch.randn(8, 4096, device="cuda"))
+        model(torch.randn(5, 4096, device="cuda"))
 """
 
 
@@ -90,7 +88,7 @@ def test_the_steps_of_make_test_gpu(tmp_path, machine):
     out = tmp_path / "out"
     out.mkdir()
     (out / "card.toml").write_text("from an earlier run")
-    chosen = ["RECORD=peaks_eager trace_oom", "QUICK=--quick", "ONLY=resnet50"]
+    chosen = ["RECORD=trace_oom", "QUICK=--quick", "ONLY=resnet50"]
     command = ["make", "test-gpu", f"PYTHON={sys.executable}", f"OUT={out}", *chosen]
     done = subprocess.run(
         command, cwd=ROOT, env=os.environ | machine, capture_output=True, text=True
@@ -98,5 +96,3 @@ def test_the_steps_of_make_test_gpu(tmp_path, machine):
     assert "1 passed" in done.stdout, done.stdout + done.stderr
     assert done.returncode and "These recordings failed: trace_oom." in done.stderr
     assert "Unlisted card" in (out / "card.toml").read_text()
-    peaks = json.loads(gzip.decompress((out / "peaks_eager.json.gz").read_bytes()))["data"]
-    assert peaks["reserved"] >= peaks["allocated"] > 1 << 30

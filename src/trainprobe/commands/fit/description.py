@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from trainprobe.commands.describe import common
+from trainprobe.commands.describe import common, machine
 from trainprobe.commands.describe.common import TONES, digits, duration, duration_range, size, toned
 from trainprobe.commands.describe.ranks import cards, each_rank, scaling
 from trainprobe.commands.describe.result import Result
@@ -48,6 +48,7 @@ def describe_fit(result: FitResult) -> Iterator[Block]:
     if len(fits) > 1 and detailed.breakdown_bytes:
         yield Heading(f"On {cards(detailed)}")
     yield from each_rank(detailed)
+    yield from machine.each_card(detailed)
     yield from over_time(detailed)
     yield from _memory(detailed)
     yield from speed(fits, detailed)
@@ -114,6 +115,7 @@ def speed(fits: Sequence[Fit], detailed: Fit) -> Iterator[Block]:
 
 def remarks(fits: Sequence[Fit], detailed: Fit) -> Iterator[Note]:
     yield from common.warnings(text for fit in fits for text in fit.warnings)
+    yield from machine.host(detailed)
     if detailed.covers:
         missing = ", ".join(detailed.not_reached)
         yield Note("Covers", detailed.covers + (missing and f" Not reached: {missing}."))

@@ -17,7 +17,17 @@ Answer = TypeVar("Answer")
 
 SHARED = {field.name: field for field in dataclasses.fields(Options)}
 # Only for the commands that ask how much fits.
-SIZING = ("memory", "values", "weights", "nproc", "nodes", "ranks", "network")
+SIZING = (
+    "memory",
+    "values",
+    "weights",
+    "nproc",
+    "nodes",
+    "ranks",
+    "network",
+    "host_memory",
+    "disk",
+)
 
 
 class Caller:

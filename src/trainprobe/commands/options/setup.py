@@ -11,7 +11,7 @@ import cloudpickle
 
 from trainprobe.commands.options.worlds import launched_counts, make_worlds, parallel_target
 from trainprobe.errors import UsageError
-from trainprobe.gpu.catalogue.cards import find_gpus, usable_bytes
+from trainprobe.gpu.catalogue.cards import find_gpus, usable_bytes, with_count
 from trainprobe.gpu.catalogue.local import local_accelerator, local_count
 from trainprobe.job import Job
 from trainprobe.records.gpu import Gpu
@@ -75,15 +75,16 @@ class Where(Options):
 
     def _in_worlds(self, trial: Trial) -> list[Trial]:
         launcher = trial.target.launcher
-        cards = listed_cards(trial.target.environment) or 1
+        cards = trial.gpu.count if trial.gpu else 1
         if launcher and not launcher.nproc and trial.device == "cuda":
-            cards = listed_cards(trial.target.environment) or local_count()
+            cards = local_count()
+        cards = listed_cards(trial.target.environment) or cards
         nproc, nodes = launched_counts(launcher, self.nproc, self.nodes, cards)
         if nproc is not None and trial.disguise == "mps":
             raise UsageError("A Mac has one GPU, and no ranks. Leave out --nproc or the launcher.")
         target = parallel_target(trial.target, nproc is not None)
         worlds = make_worlds(nproc, nodes, self.ranks, self.network, trial.device is None)
-        return [replace(trial, target=target, world=world) for world in worlds]
+        return [_as_rank(replace(trial, target=target), world) for world in worlds]
 
     def _device(self) -> str | None:
         if self.device is None:
@@ -111,7 +112,17 @@ class Alone(Where):
 def _on_card(trial: Trial, gpu: Gpu) -> Trial:
     memory = trial.memory_bytes and usable_bytes(gpu, trial.memory_bytes)
     disguise = "mps" if gpu.platform == "mps" else "cuda"
+    gpu = with_count(gpu, min(listed_cards(trial.target.environment) or gpu.count, gpu.count))
     return replace(trial, gpu=gpu, memory_bytes=memory, disguise=disguise)
+
+
+def _as_rank(trial: Trial, world: World | None) -> Trial:
+    """Each rank has one of the machine's cards."""
+    if world is None or trial.gpu is None or trial.gpu.count == 1:
+        return replace(trial, world=world)
+    if world.nproc > trial.gpu.count:
+        raise UsageError(f"{world.nproc} ranks need as many cards, and {trial.gpu.name} has fewer.")
+    return replace(trial, gpu=with_count(trial.gpu, 1), world=world)
 
 
 def _words(line: str, posix: bool = True) -> list[str]:

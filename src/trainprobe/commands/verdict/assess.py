@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trainprobe.commands.speed.stopwatch import with_measured_step
-from trainprobe.commands.verdict import doubting, ranks
+from trainprobe.commands.verdict import doubting, machine, ranks
 from trainprobe.commands.verdict.growth import Length
 from trainprobe.commands.verdict.judge import is_oom, judge
 from trainprobe.commands.verdict.ruling import with_gaps
@@ -37,13 +37,24 @@ class Assessment:
 def assess(runner: Runner, trial: Trial, epochs: float | None = None) -> Assessment:
     """With several ranks, the assessment of the fullest."""
     if trial.world is None:
-        alone = _assess_one(runner, trial, epochs)
+        alone = _assess_cards(runner, trial, epochs)
         return replace(alone, fit=ranks.with_nproc_hint(alone.fit))
     each = (_simulate_ranks if trial.gpu else _measure_ranks)(runner, trial, epochs)
     fits = {rank: one.fit for rank, one in each.items()}
     rank = ranks.fullest(fits)
     fit = ranks.for_world(trial.world, fits, rank, each[rank].record.findings)
     return replace(each[rank], fit=fit)
+
+
+def _assess_cards(runner: Runner, trial: Trial, epochs: float | None) -> Assessment:
+    each = {0: _assess_one(runner, replace(trial, card=0), epochs)}
+    if not each[0].activity.cards:
+        return each[0]
+    for index in machine.cards_to_watch(each[0].activity):
+        each[index] = _assess_one(runner, replace(trial, card=index), epochs)
+    fits, seen = {n: one.fit for n, one in each.items()}, {n: a.activity for n, a in each.items()}
+    index, fit = machine.for_cards(fits, seen)
+    return replace(each[index], fit=fit)
 
 
 def _simulate_ranks(runner: Runner, trial: Trial, epochs: float | None) -> dict[int, Assessment]:
@@ -63,7 +74,7 @@ def _measure_ranks(runner: Runner, trial: Trial, epochs: float | None) -> dict[i
             fit = fit.warned(_SHORTENED)
         if fit.verdict in ("fits", "tight"):
             fit = with_measured_step(fit, activity_of(record), trial.target.kind == "job")
-        each[rank] = Assessment(trial, fit, record)
+        each[rank] = Assessment(trial, machine.with_host(trial, fit, activity_of(record)), record)
     return each
 
 
@@ -76,7 +87,8 @@ def _assess_one(runner: Runner, trial: Trial, epochs: float | None) -> Assessmen
         _, uncapped, _ = doubting.run(runner, roomy, "to learn how much it needs")
     fit = with_gaps(judge(trial, record, uncapped, length), doubts)
     fit = doubting.at_both_ends(runner, trial, record, fit)
-    return Assessment(trial, fit, uncapped if uncapped and fit.needed_bytes else record)
+    record = uncapped if uncapped and fit.needed_bytes else record
+    return Assessment(trial, machine.with_host(trial, fit, activity_of(record)), record)
 
 
 def about(target: Target, records: Sequence[Record[Any]]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A verdict for several ranks: that of the fullest."""
 
-import os
 import re
 from dataclasses import replace
 from typing import cast
@@ -13,7 +12,7 @@ from trainprobe.records.record import Record
 from trainprobe.records.results import Fit, RankFit
 from trainprobe.records.trial import Launch, Trial
 from trainprobe.records.world import DEFAULT_NETWORK, World
-from trainprobe.runner.environment import visible_gpus
+from trainprobe.runner.environment import visible_gpus, with_typed
 from trainprobe.runner.runner import Runner
 
 _WINDING_UP_SECONDS = 330.0  # for the ranks' imports, and for the launcher to report a hang
@@ -37,7 +36,7 @@ def run_real_ranks(runner: Runner, trial: Trial) -> dict[int, Record]:
         timeout=trial.timeout + _WINDING_UP_SECONDS,
         environment={
             **trial.environment,
-            **visible_gpus(trial.device, trial.world.nproc, os.environ),
+            **visible_gpus(trial.device, trial.world.nproc, with_typed(trial.target.environment)),
         },
     )
     whole = runner.run(launcher, why="for a verdict on real ranks")

@@ -30,6 +30,16 @@ def outgrown(fit: Answer, reason: str = "") -> Answer:
     return replace(fit, verdict="oom", reason=reason) if fit.verdict == "fits" else fit
 
 
+def overrun(fit: Answer, reason: str, is_projected: bool) -> Answer:
+    """The machine around the card is too small. A card that is too small is named first."""
+    if fit.verdict == "oom":
+        return replace(fit, reason=f"{fit.reason} {reason}")
+    if fit.verdict == "unknown":
+        return fit
+    fit = replace(fit, verdict="oom", reason=reason)
+    return with_gaps(fit, ["the figure for the host is projected"] * is_projected)
+
+
 def with_gaps(fit: Answer, reasons: Sequence[str]) -> Answer:
     """The verdict rests on more than was seen."""
     if not reasons:

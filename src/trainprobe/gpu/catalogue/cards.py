@@ -17,6 +17,11 @@ from trainprobe.userfiles import read_toml
 
 _SCHEMA = 1
 _FILES = ("gpus.toml", "geforce.toml", "others.toml")
+_MOST = 64
+_SEVERAL = re.compile(  # 2xt4, or T4 x2
+    r"(?P<before>\d+) ?[x*\u00d7] ?(?P<name>.+)|(?P<first>.+?) ?[x*\u00d7] ?(?P<after>\d{1,2})",
+    re.IGNORECASE,
+)
 # Vendor and brand words, size units, and a remark that the card was inferred from a log.
 _NOISE = re.compile(
     r"nvidia|tesla|geforce|quadro|[rg]tx|amd|instinct|radeon|apple|gpu"
@@ -49,7 +54,18 @@ def find_gpu(name_or_path: str) -> Gpu:
     # A name beats a file that happens to share it, such as a log called "t4".
     if os.path.isfile(text) and (os.path.dirname(text) or _key(text) not in _index()):
         return _from_file(text)
+    if (several := _SEVERAL.fullmatch(text)) and _key(text) not in _index():
+        count = int(several["before"] or several["after"])
+        return with_count(find_gpu(several["name"] or several["first"]), count)
     return _by_name(text)
+
+
+def with_count(gpu: Gpu, count: int) -> Gpu:
+    """So many of that card, for one process."""
+    if not 0 < count <= (1 if gpu.platform == "mps" else _MOST):
+        raise UsageError(f"One machine cannot hold {count} of {gpu.name}. Write it like 2xt4.")
+    name = gpu.name.removeprefix(f"{gpu.count}x") if gpu.count > 1 else gpu.name
+    return replace(gpu, name=name if count == 1 else f"{count}x{name}", count=count)
 
 
 def find_gpus(names: str | Sequence[str]) -> list[Gpu]:

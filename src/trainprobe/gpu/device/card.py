@@ -1,4 +1,4 @@
-"""The state of the one virtual GPU in this process."""
+"""The state of the virtual GPU in this process."""
 
 import os
 import threading
@@ -29,7 +29,7 @@ class Card:
 
     def __init__(self) -> None:
         self.kind = "cuda"  # the device type that it answers to
-        self.count = 1  # devices that the program sees; only the current one is simulated
+        self.count = 1  # devices that the program sees; a rank simulates only its own
         self.device = torch.device("cuda", 0)
         self.world = World()
         self.has_chosen = True  # False until a rank among several calls set_device
@@ -46,7 +46,10 @@ class Card:
     def reset(self, gpu: Gpu, total: int, capped: bool, real: bool) -> None:
         self.gpu = gpu
         self.real = real
-        self.ledger = Ledger(total, gpu.context_bytes, capped)
+        self.ledgers = [Ledger(total, gpu.context_bytes, capped, n) for n in range(gpu.count)]
+        self.ledger = self.ledgers[0]  # with several, that of the operator being run
+        self.is_several = gpu.count > 1
+        self.count = max(gpu.count, self.world.nproc)
         self.sequence: list[int] = []  # the calls since `take_calls`
         self.ran: set[int] = set()  # and those before
         self.taken = 0
@@ -62,7 +65,7 @@ class Card:
         self.estimated_bytes = 0
         self.workspaces: dict[object, int] = {}  # cuDNN's choice for each convolution
         self._has_guests = False
-        self._blas: dict[tuple[int, int], Held] = {}
+        self._blas: dict[tuple[int, int, int], Held] = {}
 
     def note(self, name: str, **arguments: Any) -> None:
         """Put a transfer or a collective among the operators, for the time model."""
@@ -106,9 +109,23 @@ class Card:
         self.refusals.append(reason)
         return Unsupported(reason)
 
+    def visible(self) -> int:
+        """How many cards the program sees, since it may hide some of several."""
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES", "") if self.is_several else ""
+        return self.count if listed in ("", "-1") else min(len(listed.split(",")), self.count)
+
+    def ledger_of(self, index: int) -> Ledger:
+        return self.ledgers[index] if self.is_several else self.ledger
+
     def check_index(self, device: torch.device | None) -> None:
-        """Only the current device is simulated, so no memory may go to another."""
+        """Choose among several cards. Of a rank's, only its own is simulated."""
         if device is None or device == DEVICE:
+            return
+        if self.is_several and device.type == self.kind:
+            index = self.device.index if device.index is None else device.index
+            if index >= self.visible():
+                raise RuntimeError("CUDA error: invalid device ordinal")
+            self.ledger = self.ledgers[index]
             return
         if device.type != self.kind or device.index in (None, self.device.index):
             return
@@ -117,12 +134,12 @@ class Card:
             return
         raise self.refuse(
             f"the program puts tensors on {device}, and only {self.device} is simulated; "
-            "models that are split or copied over several GPUs in one process cannot be judged"
+            f"several GPUs in one process are written like --gpu {device.index + 1}x{self.gpu.name}"
         )
 
     def strayed(self, how: str, nbytes: int = 0) -> None:
         """The node's other ranks use GPU 0. Each makes a context there, and leaves `nbytes`."""
-        if self.count == 1 or os.environ.get("CUDA_VISIBLE_DEVICES", "").isdecimal():
+        if self.world.nproc == 1 or os.environ.get("CUDA_VISIBLE_DEVICES", "").isdecimal():
             return
         if not self._has_guests or nbytes:
             site = self.ledger.where()[0]
@@ -137,7 +154,8 @@ class Card:
 
     def use_blas(self) -> None:
         """cuBLAS keeps a workspace for each thread and stream. Backward has its own thread."""
-        key = (0 if self.thread.in_backward else threading.get_ident(), self.thread.stream)
+        thread = 0 if self.thread.in_backward else threading.get_ident()
+        key = thread, self.thread.stream, self.ledger.index
         if key not in self._blas:
             size = cublas_workspace_bytes(self.gpu.capability, os.environ)
             if size:
@@ -145,7 +163,8 @@ class Card:
 
     def synchronize(self) -> None:
         """The host has waited for the device, so frees that waited on other streams happen."""
-        self.ledger.allocator.complete_events()
+        for ledger in self.ledgers:
+            ledger.allocator.complete_events()
         self.on_wait()
 
 

@@ -1,7 +1,7 @@
 """torch.cuda, torch.accelerator and torch.backends, answered from the simulation."""
 
-import contextlib
 import functools
+import importlib.metadata
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from trainprobe.gpu.allocator.config import AllocatorConfig
 from trainprobe.gpu.device import generators, streams
 from trainprobe.gpu.device.card import card
+from trainprobe.gpu.device.ledger import Ledger
 from trainprobe.gpu.operators.reductions import threads_per_multiprocessor
 
 # What a CPU build claims to be: the versions that torch's default wheels ship with.
@@ -75,21 +76,36 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 def _index(device: Any) -> int:
     device = getattr(device, "idx", device)
     index = device if isinstance(device, int | None) else torch.device(device).index
-    if index is not None and index >= card.count:
+    if index is not None and index >= card.visible():
         raise RuntimeError(f"CUDA error: invalid device ordinal (only {card.count} is simulated)")
     return (card.device.index or 0) if index is None or index < 0 else index
 
 
-class _Device(contextlib.nullcontext[None]):
+class _Device:
     def __init__(self, device: Any) -> None:
-        super().__init__()
         self.idx = _index(device)
         card.has_chosen |= device is not None
+
+    def __enter__(self) -> None:
+        self._before = card.device
+        if card.is_several:
+            _set_device(self.idx)
+
+    def __exit__(self, *error: object) -> None:
+        if card.is_several:
+            _set_device(self._before)
 
 
 def _set_device(device: Any) -> None:
     card.has_chosen = True
-    card.check_index(torch.device(card.kind, _index(device)))
+    chosen = torch.device(card.kind, _index(device))
+    card.check_index(chosen)
+    if card.is_several:
+        card.device = chosen
+
+
+def _ledger(device: Any) -> Ledger:
+    return card.ledgers[_index(device)] if card.is_several else card.ledger
 
 
 def _properties(device: Any = None) -> SimpleNamespace:
@@ -122,14 +138,14 @@ def _refuse_graphs(*args: Any, **kwargs: Any) -> Any:
 def _device_functions() -> dict[str, Any]:
     return {
         "is_available": lambda: True,
-        "is_initialized": lambda: card.ledger.configured,
+        "is_initialized": lambda: any(ledger.configured for ledger in card.ledgers),
         "_is_in_bad_fork": lambda: False,
         "_lazy_call": lambda function, **options: None,
-        "device_count": lambda: card.count,
+        "device_count": card.visible,
         "current_device": lambda: card.device.index,
         "set_device": _set_device,
         "device": _Device,
-        "device_of": lambda tensor: _Device(None),
+        "device_of": lambda tensor: _Device(tensor.device if tensor.is_cuda else None),
         "get_device_properties": _properties,
         "get_arch_list": lambda: ["sm_{}{}".format(*card.gpu.capability)],
         "can_device_access_peer": lambda device, peer: True,
@@ -149,29 +165,34 @@ def _device_functions() -> dict[str, Any]:
 
 
 def _figure(name: str) -> Callable[..., int]:
-    return lambda device=None: getattr(card.ledger.allocator, name)
+    return lambda device=None: getattr(_ledger(device).allocator, name)
 
 
 def _allocated(device: Any = None) -> int:
     card.ledger.refresh()
-    return card.ledger.allocator.allocated + card.ledger.owed
+    return _ledger(device).allocator.allocated + card.ledger.owed
 
 
 def _set_fraction(fraction: float, device: Any = None) -> None:
     if not 0 <= fraction <= 1:
         raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
     if card.ledger.allocator.capacity is not None:  # an uncapped run has no limits at all
-        card.ledger.allocator.limit = int(fraction * card.ledger.total)
+        _ledger(device).allocator.limit = int(fraction * card.ledger.total)
 
 
 def _configure(env: str) -> None:
-    card.ledger.allocator.config = AllocatorConfig.parse(env)
-    card.ledger.configured = True
+    for ledger in card.ledgers:
+        ledger.allocator.config, ledger.configured = AllocatorConfig.parse(env), True
+
+
+def _empty_cache() -> None:
+    for ledger in card.ledgers:
+        ledger.allocator.empty_cache()
 
 
 def _nested_stats(device: Any = None) -> dict[str, Any]:
     nested: dict[str, Any] = {}
-    for key, value in card.ledger.allocator.stats().items():
+    for key, value in _ledger(device).allocator.stats().items():
         *path, last = key.split(".")
         functools.reduce(lambda level, name: level.setdefault(name, {}), path, nested)[last] = value
     return nested
@@ -186,20 +207,31 @@ def _memory_functions() -> dict[str, Any]:
         "memory_reserved": _figure("reserved"),
         "max_memory_allocated": _figure("peak_allocated"),
         "max_memory_reserved": _figure("peak_reserved"),
-        "memory_stats": lambda device=None: card.ledger.allocator.stats(),
+        "memory_stats": lambda device=None: _ledger(device).allocator.stats(),
         "memory_stats_as_nested_dict": _nested_stats,
         "memory_snapshot": lambda *args, **kwargs: card.ledger.allocator.segments(),
         "host_memory_stats_as_nested_dict": dict,
-        "reset_peak_memory_stats": lambda device=None: card.ledger.allocator.reset_peaks(),
-        "empty_cache": lambda: card.ledger.allocator.empty_cache(),
-        "mem_get_info": lambda device=None: (card.ledger.free_bytes(), card.ledger.total),
-        "device_memory_used": lambda device=None: card.ledger.total - card.ledger.free_bytes(),
+        "reset_peak_memory_stats": lambda device=None: _ledger(device).allocator.reset_peaks(),
+        "empty_cache": _empty_cache,
+        "mem_get_info": lambda device=None: (_ledger(device).free_bytes(), card.ledger.total),
+        "device_memory_used": lambda device=None: card.ledger.total - _ledger(device).free_bytes(),
         "set_per_process_memory_fraction": _set_fraction,
         "get_per_process_memory_fraction": lambda device=None: limit() / card.ledger.total,
         "get_allocator_backend": lambda: "native",
         "_set_allocator_settings": _configure,
         "list_gpu_processes": lambda device=None: "a simulated GPU has no processes",
     }
+
+
+@functools.cache
+def _cudnn_version() -> int:
+    """Of the cuDNN that came with this torch, if one did."""
+    try:
+        name = f"nvidia-cudnn-cu{str(torch.version.cuda).partition('.')[0]}"
+        major, minor, patch = map(int, importlib.metadata.version(name).split(".")[:3])
+    except importlib.metadata.PackageNotFoundError:
+        return _CUDNN_VERSION
+    return major * 10000 + minor * 100 + patch
 
 
 def _install_backends() -> None:
@@ -209,7 +241,7 @@ def _install_backends() -> None:
     backends: Any = torch.backends
     backends.cuda.is_built = lambda: True
     backends.cudnn.is_available = lambda: True
-    backends.cudnn.version = lambda: _CUDNN_VERSION
+    backends.cudnn.version = _cudnn_version
     backends.mps.is_available = torch.mps.is_available = lambda: False
     torch.xpu.is_available = lambda: False
     torch._C._accelerator_setAllocatorSettings = _configure

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._device import DeviceContext, _device_constructors
 
+from trainprobe.gpu.device import several
 from trainprobe.gpu.device.backend import DEVICE, NAME
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.tensors import buffer_of, is_virtual, true_device
@@ -33,8 +34,9 @@ def install() -> None:
     setattr(_Tensor, f"is_{card.kind}", property(is_virtual))
     _Tensor.to = _to
     _Tensor.type = _type
+    _Tensor.type_as = _type_as
     _Tensor.new_tensor = _factory(_Base.new_tensor)
-    _Tensor.get_device = lambda self: card.device.index if is_virtual(self) else -1
+    _Tensor.get_device = lambda self: self.device.index if is_virtual(self) else -1
     _Tensor.pin_memory = _pin
     _Tensor.is_pinned = lambda self, device=None: hasattr(self.untyped_storage(), "pinned")
     _Tensor.record_stream = _record_stream
@@ -54,6 +56,7 @@ def translate(device: Any) -> Any:
     """The virtual device for any spelling of the disguise; anything else, unchanged."""
     if (
         card.has_chosen
+        and not card.is_several
         and type(device) in (str, torch.device)
         and device in _own_names(card.device)
     ):
@@ -78,15 +81,38 @@ def _own_names(device: torch.device) -> frozenset[Any]:
 
 def _device(tensor: torch.Tensor) -> torch.device:
     device = true_device(tensor)
-    return card.device if device == DEVICE else device
+    if device != DEVICE:
+        return device
+    index = several.index_of(tensor) if card.is_several else None
+    return card.device if index is None else torch.device(card.kind, index)
 
 
 def _to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    index = (
+        _named_card(kwargs.get("device", args[0] if args else None)) if card.is_several else None
+    )
     if "device" in kwargs:
         kwargs["device"] = translate(kwargs["device"])
     elif args:
         args = (translate(args[0]), *args[1:])
-    return _Base.to(tensor, *args, **kwargs)
+    if index is None:
+        return _Base.to(tensor, *args, **kwargs)
+    if several.index_of(tensor) not in (None, index):
+        tensor = several.Move.apply(tensor, index)
+    with several.on(index):
+        return _Base.to(tensor, *args, **kwargs)
+
+
+def _named_card(device: Any) -> int | None:
+    """Which of several cards it is, if it is one."""
+    if isinstance(device, torch.Tensor):
+        return several.index_of(device)
+    if type(device) is int:
+        return device
+    named = torch.device(device) if isinstance(device, str | torch.device) else DEVICE
+    if named == DEVICE or named.type != card.kind:
+        return None
+    return card.device.index if named.index is None else named.index
 
 
 def _cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **rest: Any) -> Any:
@@ -99,6 +125,10 @@ def _type(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) ->
     if on_cuda := _cuda_dtype(dtype):
         return tensor.to(card.device, on_cuda)
     return _Base.type(tensor, dtype, *args, **kwargs)
+
+
+def _type_as(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    return _to(tensor, other) if card.is_several else _Base.type_as(tensor, other)
 
 
 def _cuda_dtype(kind: Any) -> torch.dtype | None:
@@ -162,7 +192,10 @@ def _factory(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
     @functools.wraps(original)
     def factory(*args: Any, **kwargs: Any) -> torch.Tensor:
         if "device" in kwargs:
-            kwargs["device"] = translate(kwargs["device"])
+            named, kwargs["device"] = kwargs["device"], translate(kwargs["device"])
+            if card.is_several and (index := _named_card(named)) is not None:
+                with several.on(index):
+                    return original(*args, **kwargs)
         if kwargs.pop("pin_memory", False):
             return _pin(original(*args, **kwargs))
         return original(*args, **kwargs)

@@ -20,7 +20,9 @@ _MIB = 1 << 20
 class Ledger:
     """Allocates, and remembers for whom."""
 
-    def __init__(self, total: int, context: int, capped: bool) -> None:
+    def __init__(self, total: int, context: int, capped: bool, index: int = 0) -> None:
+        self.index = index  # among the cards of this process
+        self.is_replica = False  # nn.DataParallel copies a model to it
         self.total = total
         self.outside = context
         self.allocator = CachingAllocator(max(total - context, 0) if capped else None)

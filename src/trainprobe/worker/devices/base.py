@@ -42,6 +42,17 @@ class Device(ABC):
     def describe(self, activity: Activity) -> list[str]:
         """Fill in what the device knows, and return its assumptions."""
 
+    def settle(self, survived: bool) -> None:  # noqa: B027
+        """Report the allocations that failed since the last call, unless they were `survived`."""
+
+    def hollow_bytes(self) -> int:
+        """Host memory that a real run would hold now, and this one does not."""
+        return 0
+
+    def hollow_peak(self) -> int:
+        """The most that the process would have held, at a moment when some of it was hollow."""
+        return 0
+
     def operators(self) -> int:
         """How many have run, where they are counted."""
         return 0

@@ -11,6 +11,15 @@ from trainprobe.worker.devices.base import Device, stored_parts
 from trainprobe.worker.devices.tracking import TensorTracker
 
 
+def resident_peak() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
 class _Tracked(Device):
     def __init__(self, kind: str, memory: int | None, track: bool) -> None:
         super().__init__()
@@ -49,24 +58,16 @@ class Cpu(_Tracked):
     def read(self) -> Reading:
         live, peak = self._tracker.live, self._tracker.take_peak()
         self._highest = max(self._highest, peak)
-        outside = max(self._resident_peak() - self._highest, 0)
+        outside = max(resident_peak() - self._highest, 0)
         return Reading(live, live, peak, peak, outside, live)
 
     def describe(self, activity: Activity) -> list[str]:
         activity.device, activity.capacity = "CPU", self._memory or self._free
-        return ["On the CPU, the peak is this process's resident memory, without loader workers."]
+        return ["On the CPU, the peak is this process's resident memory. Host adds its workers."]
 
     def is_oom(self, error: BaseException) -> bool:
         signs = ("can't allocate memory", "not enough memory")
         return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
-
-    def _resident_peak(self) -> int:
-        if sys.platform == "win32":
-            return self._process.memory_info().peak_wset
-        import resource
-
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return peak if sys.platform == "darwin" else peak * 1024
 
 
 class Mps(_Tracked):

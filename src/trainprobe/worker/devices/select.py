@@ -43,7 +43,7 @@ def open_device(trial: Trial[Any], track: bool = True) -> Device:
 
         prepare(trial)
         _disclose(trial)
-        return Simulated(trial.world)
+        return Simulated(trial.world, trial.card)
     kind = trial.device.partition(":")[0]
     if kind == "cpu":
         torch.backends.mps.is_available = torch.mps.is_available = lambda: False  # type: ignore[assignment]

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from trainprobe.records.activity import Activity, Failure, Phase, Reading
 from trainprobe.records.loops import SAVING
+from trainprobe.records.machine import HostUse
 from trainprobe.records.trial import Pace, TimingOptions
 from trainprobe.when_imported import when_imported
 from trainprobe.worker.devices.base import Device
@@ -39,6 +40,7 @@ class Watcher(Listener):
         self.hooks, self.places, self.device = hooks, hooks.places, device
         self.say: Callable[[str], None] = lambda text: None
         self.on_first_model: Callable[[], None] = lambda: None
+        self.host_use: Callable[[], HostUse | None] = lambda: None
         self.ranks = 1
         self.models = Models(device)
         self.phases = Phases(self.activity, device, self.places)
@@ -87,6 +89,7 @@ class Watcher(Listener):
         if not self.is_model_on_device:  # a loss or a transform
             return
         self.device.clock.set_aside(True)
+        self.device.settle(survived=False)
         if self.models.add_model(model):
             self._met(model)
         self._note_input(args, kwargs)
@@ -105,6 +108,7 @@ class Watcher(Listener):
 
     def finished(self, model: nn.Module) -> None:
         if self.is_model_on_device:
+            self.device.settle(survived=True)
             self.activity.forwards += 1
             if not self.activity.backwards and self.phases.current != "forward":
                 self._stepped()
@@ -128,6 +132,7 @@ class Watcher(Listener):
 
     def backward_ended(self) -> None:
         if self._is_backward_ours:
+            self.device.settle(survived=True)
             self.activity.backwards += 1
             self._has_gradients = True
             self.backward_failed()
@@ -213,6 +218,7 @@ class Watcher(Listener):
         self.activity.times = self.device.clock.times
         self.activity.skipped_times = self.device.clock.skipped
         self.activity.parameters = max(self.activity.parameters, self.models.count())
+        self.activity.host = self.host_use()
         return self.activity
 
     def _met(self, model: nn.Module) -> None:

@@ -126,6 +126,16 @@ def redirected(scratch: Path) -> list[str]:
     return sorted(p for p in paths if not any(places.inside(point, [p]) for point in points))
 
 
+def written_bytes(scratch: Path) -> int:
+    """What those files would take. A simulated checkpoint has its real length, mostly in holes."""
+    total = 0
+    for path, copy in _changes(scratch):
+        with contextlib.suppress(OSError):
+            info = os.lstat(copy)
+            total += info.st_size * (stat.S_ISREG(info.st_mode) and not places.is_noise(path))
+    return total
+
+
 def remove(scratch: Path) -> None:
     """Delete the scratch folder, whatever permissions were left in it."""
     for folder, names, _ in os.walk(scratch):

@@ -19,6 +19,7 @@ from trainprobe.worker.launch.blame import causes
 from trainprobe.worker.launch.ranks import spawn_in_place
 from trainprobe.worker.launch.run import Outcome, launch_assumptions, run_target
 from trainprobe.worker.observe import current
+from trainprobe.worker.observe.host import Host
 from trainprobe.worker.observe.watcher import Watcher
 from trainprobe.worker.pace import branches, feed, frameworks, loaders
 from trainprobe.worker.pace.rewrite import pace_loops
@@ -55,6 +56,9 @@ def start_watching(trial: Trial, channel: Channel) -> Watcher:
     watcher.places.stacks = trial.stacks
     current.set_watcher(watcher)
     watcher.install()
+    host = Host(watcher, channel.scratch, is_limited=bool(trial.host_limit))
+    host.install()
+    watcher.host_use = host.use
     loaders.install(watcher)
     for change in dict.fromkeys(trial.changes):
         change.install(watcher)
@@ -62,7 +66,7 @@ def start_watching(trial: Trial, channel: Channel) -> Watcher:
     if not trial.weights:
         weights.skip_pretrained(channel.scratch)
     if trial.gpu is not None:
-        _simulate(trial, watcher)
+        _simulate(trial, watcher, channel)
     _report_before_timeout(trial, watcher, channel)
     return watcher
 
@@ -75,9 +79,9 @@ def _pace(trial: Trial) -> Pace:
     return replace(pace, seconds=min(pace.seconds, trial.timeout / _LIMITS_IN_TIMEOUT))
 
 
-def _simulate(trial: Trial, watcher: Watcher) -> None:
+def _simulate(trial: Trial, watcher: Watcher, channel: Channel) -> None:
     from trainprobe.gpu.device import ends
-    from trainprobe.worker.devices import program_time
+    from trainprobe.worker.devices import management, program_time
     from trainprobe.worker.devices.predicted_clock import PredictedClock
     from trainprobe.worker.pace.generation import install as generation
     from trainprobe.worker.pace.replay import install
@@ -85,7 +89,9 @@ def _simulate(trial: Trial, watcher: Watcher) -> None:
     assert isinstance(watcher.device.clock, PredictedClock)
     ends.set_end(trial.pace.guess)
     program_time.serve(watcher.device.clock)
-    if trial.values == "fast":
+    if trial.disguise == "cuda":
+        management.serve(channel.scratch)
+    if trial.values == "fast" and trial.gpu and trial.gpu.count == 1:  # replay knows one ledger
         watcher.replays = True
         install.install(watcher)
         generation.install(watcher)
