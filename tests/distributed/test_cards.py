@@ -88,6 +88,18 @@ def test_a_checkpoint_goes_back_to_its_cards(fit):
     assert (found.output, found.warnings) == ("cuda:1 cuda:0\ncuda:1 cuda:1\n", [])
 
 
+def test_a_librarys_kernel_stays_on_the_card_of_its_input(fit):
+    found = fit("""
+        @torch.library.custom_op("test::double", mutates_args=())
+        def double(x: torch.Tensor) -> torch.Tensor:
+            with torch.cuda.device_of(x):
+                y = x.clone()
+            return x + y
+        print(double(torch.ones(4, device="cuda:1")).device)
+    """)
+    assert found.output == "cuda:1\n"
+
+
 def test_a_forgotten_move_fails_as_it_would(fit):
     found = fit("layer().cuda(1)(torch.ones(1, 8192).cuda())")
     assert found.verdict == "unknown" and "at least two devices" in found.reason

@@ -99,9 +99,10 @@ class _Device:
 def _set_device(device: Any) -> None:
     card.has_chosen = True
     chosen = torch.device(card.kind, _index(device))
-    card.check_index(chosen)
-    if card.is_several:
+    if card.is_several:  # an operator that is running stays on its inputs' card
         card.device = chosen
+    else:
+        card.check_index(chosen)
 
 
 def _ledger(device: Any) -> Ledger:
