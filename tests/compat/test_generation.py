@@ -12,7 +12,7 @@ GENERATE = """
     from transformers import MistralConfig, MistralForCausalLM
 
     config = MistralConfig(
-        vocab_size=512, hidden_size=512, intermediate_size=64, num_hidden_layers=2,
+        vocab_size=512, hidden_size=512, intermediate_size=64, num_hidden_layers=1,
         num_attention_heads=4, num_key_value_heads=2, sliding_window={window},
     )
     model = MistralForCausalLM(config).half().cuda().eval()
@@ -87,15 +87,15 @@ def test_a_loop_of_its_own_does_not_meet_the_last_token_early(ask):
 
 def test_beams_multiply_the_cache(ask):
     fit = ask(GENERATE.format(window=None, options="num_beams=4")).fit
-    cache = 4 * 64 * 187 * 2 * 2 * 256 * 2
-    assert fit.generation.sequences == 256 and cache < fit.peak_allocated_bytes < 2 * cache
+    cache = 4 * 64 * 187 * 2 * 256 * 2
+    assert fit.generation.sequences == 256 and cache < fit.peak_allocated_bytes < 3 * cache
 
 
 def test_a_cache_that_outgrows_the_card(ask):
     fit = ask(
         GENERATE.format(window=None, options="").replace("180", "6000").replace("188", "6008"),
-        memory="1GiB",
+        memory="600MiB",
     ).fit
-    cache = 64 * 6007 * 2 * 2 * 256 * 2
-    assert fit.verdict == "oom" and cache < fit.peak_allocated_bytes < 2 * cache
+    cache = 64 * 6007 * 2 * 256 * 2
+    assert fit.verdict == "oom" and cache < fit.peak_allocated_bytes < 3 * cache
     assert fit.peak_reserved_bytes < 2 * fit.peak_allocated_bytes

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from trainprobe.gpu.libraries.stand_ins.launches import adopt, launch, mirrors
 from trainprobe.when_imported import when_imported
 
 Tensor = torch.Tensor
+_SCANS = ("isinf", "isnan", "isfinite")
 _OFFLOADED = (
     "The step time leaves out DeepSpeed's optimizer on the CPU and the copies of gradients to it, "
     "so the real step is slower."
@@ -91,14 +93,35 @@ def _offload_to_nowhere(deepspeed: Any) -> None:
         factory = _hollowing(getattr(torch, name), name.endswith("_like"))
         torch.jit._builtins._register_builtin(factory, f"aten::{name}")
         setattr(torch, name, factory)
+    for name in _SCANS:
+        setattr(Tensor, name, _sampling(getattr(Tensor, name)))
+        scan = _sampling(getattr(torch, name))
+        torch.jit._builtins._register_builtin(scan, f"aten::{name}")
+        setattr(torch, name, scan)
+
+
+def _sampling(scan: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """DeepSpeed searches offloaded gradients for overflows, and one zero is as good as them all."""
+
+    @functools.wraps(scan)
+    def sampling(*args: Any, **kwargs: Any) -> Tensor:
+        if args and hollow.is_hollow(args[0]) and _is_deepspeed(sys._getframe(1)):
+            args = (args[0].new_zeros([1] * args[0].dim()), *args[1:])
+        return scan(*args, **kwargs)
+
+    return sampling
+
+
+def _is_deepspeed(caller: FrameType) -> bool:
+    return str(caller.f_globals.get("__name__")).startswith("deepspeed.")
 
 
 def _hollowing(make: Callable[..., Tensor], is_like: bool) -> Callable[..., Tensor]:
     @functools.wraps(make)
     def factory(*args: Any, **kwargs: Any) -> Tensor:
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("deepspeed."):
+        if _is_deepspeed(sys._getframe(1)):
             device = kwargs.get("device", args[0].device if is_like else "cpu")
-            if str(device) == "cpu":
+            if str(getattr(device, "value", device)) == "cpu":  # its own enum, or a device
                 form = make(*args, **kwargs | {"device": "meta", "pin_memory": False})
                 if hollow.is_large(form.shape, form.dtype):
                     return hollow.like(form).requires_grad_(form.requires_grad)
