@@ -44,11 +44,8 @@ class Ledger:
         self.settle: Callable[[], None] = lambda: None  # takes what is owed
         self.refresh: Callable[[], None] = lambda: None  # brings `owed` up to date
         self.skips = 0
-        # Without a limit, nothing makes the allocator give back the blocks that a growing cache
-        # has outgrown. This says to do so where the real card would have had to.
-        self.is_frugal = False
         self._slack = 0  # allocated less held, when `verified` was reached
-        self._estimate = self._lean = 0
+        self._estimate = 0
         # Apart from the allocator's own peaks, which the program may reset.
         self._peak_allocated = self._peak_reserved = 0
 
@@ -123,9 +120,6 @@ class Ledger:
             self.configured = True
         if self.review is not None and self.held + self.owed + rounded > self.highest:
             self.review(rounded)
-        if self.is_frugal and allocator.reserved > max(self.total, self._lean + self._lean // 50):
-            allocator.empty_cache()
-            self._lean = allocator.reserved
         try:
             block = allocator.malloc(size, stream)
         except OutOfMemory:

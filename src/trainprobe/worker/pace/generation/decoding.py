@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprobe.gpu.decoding import step, tokens
+from trainprobe.gpu.decoding import outgrown, step, tokens
 from trainprobe.gpu.decoding.trend import Trend, trend_of
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.replay import debts
@@ -142,7 +142,7 @@ class Decoder:
     def _keep(self, run: _Run) -> None:
         """Only now is it sure that the calls are those of generation. The longest is reported."""
         card.assume(ASSUMPTION)
-        card.ledger.is_frugal = card.ledger.allocator.capacity is None
+        outgrown.release_when_full()
         kept = self._watcher.activity.decodings
         if run.record is not None and not any(each is run.record for each in kept):
             kept[:] = [
