@@ -50,7 +50,7 @@ def test_a_plain_loop(probe, line):
 
 @pytest.mark.parametrize(
     ("line", "assumption"),
-    [("classifier.py --compile", "torch.compile was run eagerly"), ("notebook.ipynb", "magic")],
+    [("classifier.py --compile", "Inductor plans"), ("notebook.ipynb", "magic")],
 )
 def test_what_was_left_out_is_said(probe, line, assumption):
     found = probe(line)

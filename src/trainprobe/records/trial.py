@@ -12,6 +12,9 @@ from trainprobe.records.options import Options
 from trainprobe.records.record import Findings, Record
 from trainprobe.records.world import World
 
+# Names a folder, in a worker's environment, that all the trials of a command can read and write.
+SHARED_FOLDER = "TRAINPROBE_SHARED"
+
 
 @dataclass(frozen=True)
 class Launcher:

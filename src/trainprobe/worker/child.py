@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from trainprobe.records.record import Record
-from trainprobe.records.trial import Trial
+from trainprobe.records.trial import SHARED_FOLDER, Trial
 from trainprobe.worker.channel import Channel, Request, notify
 from trainprobe.worker.launch.sources import early_variables, starting_folder
 from trainprobe.worker.protect import guard
@@ -41,7 +41,10 @@ def run(request: Request, prepared: bool) -> NoReturn:
         sys.path += [entry for entry in request.path if entry not in sys.path]
         _reseed()
         mounts = parse_mounts(request.trial.options.mount, starting_folder(request.trial.target))
-        channel.protected(guard.activate(request.scratch, mounts=mounts))
+        shared = request.mailbox.with_name("shared")
+        shared.mkdir(exist_ok=True)
+        os.environ[SHARED_FOLDER] = str(shared)
+        channel.protected(guard.activate(request.scratch, keep=[shared], mounts=mounts))
         notify("started", os.getpid())
         record = task(request.trial, channel)
         if not isinstance(record, Record):

@@ -165,13 +165,6 @@ def test_random_state_round_trips():
     assert torch.equal(first, torch.rand(2, device="cuda"))
 
 
-def test_compile_runs_eagerly_and_says_so(card):
-    model = torch.compile(nn.Linear(2, 2).cuda(), mode="max-autotune")
-    model(torch.ones(2, device="cuda")).sum().backward()
-    assert "_orig_mod.weight" in model.state_dict()
-    assert any("torch.compile" in text for text in card.assumptions)
-
-
 def test_a_second_gpu_is_refused(card):
     with pytest.raises(NotImplementedError):
         torch.ones(2).to("cuda:1")

@@ -75,11 +75,6 @@ def test_a_lazy_module_moves_before_its_first_call(move):
     assert model[0].weight.shape == (8, 3) and model[1].running_mean.shape == (8,)
 
 
-def test_cuda_graphs_are_refused():
-    with pytest.raises(Unsupported, match="CUDA graphs"):
-        torch.cuda.CUDAGraph()
-
-
 def test_pointers_do_not_leave_python():
     def address(tensor):
         return ctypes.c_void_p(tensor.data_ptr()).value

@@ -1,6 +1,6 @@
 """The caching allocator: best fit from the cache, else a new segment, else release and retry.
 
-Not modelled: the private pools of CUDA graphs and MemPool, and the cudaMallocAsync backend.
+Not modelled: MemPool and the cudaMallocAsync backend.
 """
 
 from bisect import bisect_left, insort

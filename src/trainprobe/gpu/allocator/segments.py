@@ -25,6 +25,8 @@ class SegmentCache:
         self.peak_reserved = 0
         # Called with the address, the signed change in size, and the stream.
         self.on_segment: Callable[[int, int, int], None] | None = None
+        # The pools of CUDA graphs are streams that keep their segments. This counts their users.
+        self.private: dict[int, int] = {}
         self._small: dict[int, Pool] = {}
         self._large: dict[int, Pool] = {}
         self._segments = Counter()
@@ -45,6 +47,9 @@ class SegmentCache:
     def largest_free_block(self) -> int:
         """The size of the largest cached block on any stream."""
         return max((pool.free[-1][0] for pool in self._pools() if pool.free), default=0)
+
+    def leave_pool(self, stream: int) -> None:
+        self.private[stream] -= 1
 
     def _pools(self) -> list[Pool]:
         return [*self._large.values(), *self._small.values()]
@@ -104,7 +109,7 @@ class SegmentCache:
 
     def _release_all(self) -> None:
         for pool in self._pools():
-            for _, _, block in list(pool.free):
+            for _, _, block in [] if self.private.get(pool.stream) else list(pool.free):
                 if block.expandable:
                     self._unmap(block)
                 elif block.is_whole_segment:
@@ -129,6 +134,7 @@ class SegmentCache:
         if cap is None or not threshold:
             return
         idle = [b for pool in self._large.values() for _, _, b in pool.free if b.is_whole_segment]
+        idle = [block for block in idle if not self.private.get(block.stream)]
         while idle and self.reserved > threshold * cap:
             mean = sum(block.idle_since for block in idle) / len(idle)
             for block in idle:

@@ -45,7 +45,7 @@ class _Call:
 
 
 def install() -> None:
-    backend.replace_composite("scaled_dot_product_attention", _attention)
+    backend.replace_composite("scaled_dot_product_attention", attend)
     backends: Any = torch.backends.cuda
     native: Any = torch._C
     native._get_sdp_priority_order = _priority
@@ -65,7 +65,7 @@ def _asker(objection: Any) -> Any:
     return can_use
 
 
-def _attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+def attend(*args: Any, **kwargs: Any) -> torch.Tensor:
     call = _Call(*args, **kwargs)
     if len({t.dtype for t in call.tensors}) > 1:
         dtypes = ", ".join(str(t.dtype) for t in call.tensors)

@@ -62,6 +62,8 @@ class Card:
         self.on_wait: Callable[[], None] = lambda: None
         self.on_event: Callable[[], None] = lambda: None  # the clock is about to be read
         self.compiles = False  # the program has called torch.compile
+        self.compiled: dict[str, tuple[str, int]] = {}  # each graph's outline and length
+        self.doubts: dict[str, None] = {}  # compiled code that was simulated eagerly
         self.estimated_bytes = 0
         self.workspaces: dict[object, int] = {}  # cuDNN's choice for each convolution
         self._has_guests = False

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from trainprobe.gpu.allocator.config import AllocatorConfig
+from trainprobe.gpu.compiler import graphs
 from trainprobe.gpu.device import generators, streams
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.ledger import Ledger
@@ -28,6 +29,7 @@ _SENSORS = ("utilization", "memory_usage", "temperature", "power_draw", "clock_r
 
 def all_functions() -> dict[str, Any]:
     functions = _device_functions() | _memory_functions() | generators.functions()
+    functions |= graphs.functions()
     functions |= dict.fromkeys(_SILENT, _nothing) | dict.fromkeys(_SENSORS, lambda device=None: 0)
     return functions
 
@@ -40,7 +42,6 @@ def install() -> None:
         for name, function in functions.items():
             if hasattr(module, name):
                 setattr(module, name, function)
-    cuda.CUDAGraph.__new__ = _refuse_graphs
     cuda.default_generators = (card.generator,) * 64
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         setattr(cuda.nvtx, name, _nothing)
@@ -132,10 +133,6 @@ def _properties(device: Any = None) -> SimpleNamespace:
     )
 
 
-def _refuse_graphs(*args: Any, **kwargs: Any) -> Any:
-    raise card.refuse("CUDA graphs keep private memory pools, which are not simulated")
-
-
 def _device_functions() -> dict[str, Any]:
     return {
         "is_available": lambda: True,
@@ -152,7 +149,6 @@ def _device_functions() -> dict[str, Any]:
         "can_device_access_peer": lambda device, peer: True,
         "_check_bf16_tensor_supported": lambda device: True,
         "synchronize": lambda device=None: card.synchronize(),
-        "is_current_stream_capturing": lambda: False,
         "Stream": streams.Stream,
         "Event": streams.Event,
         "stream": streams.use,
@@ -160,8 +156,6 @@ def _device_functions() -> dict[str, Any]:
         "current_stream": streams.current_stream,
         "default_stream": streams.default_stream,
         "set_stream": streams.set_stream,
-        "graph": _refuse_graphs,
-        "make_graphed_callables": _refuse_graphs,
     }
 
 

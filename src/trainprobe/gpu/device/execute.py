@@ -51,7 +51,7 @@ def execute(op: Op, *args: Any, **kwargs: Any) -> Any:
                 raise error.with_traceback(None) from None
             return _execute_on_values(known, args, kwargs, tensors)
         plan = known.plans[key] = plans.make_plan(known, named, tensors, given, result)
-    outputs = _allocate(plan, tensors)
+    outputs = allocate(plan, tensors)
     recipes.record(plan, args, kwargs, tensors, outputs)
     return _assemble(plan, tensors, outputs)
 
@@ -75,7 +75,7 @@ def move_contents(source: Any, target: Any) -> None:
         as_bytes(target)[:count].copy_(as_bytes(source)[:count])
 
 
-def _allocate(plan: CallPlan, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def allocate(plan: CallPlan, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     card.sequence.append(plan.index)
     for position, layout in plan.resized:
         resize(tensors[position], layout)
@@ -152,7 +152,7 @@ def _execute_on_values(known: Operation, args: Any, kwargs: Any, tensors: list[A
         card.guessed("branch" if isinstance(result, bool | int) else "shape", known.name)
     card.synchronize()
     plan = plans.make_plan(known, known.named(args, kwargs), tensors, given, result)
-    outputs = _allocate(plan, tensors)
+    outputs = allocate(plan, tensors)
     found = [torch.empty(0, device="cpu")] * len(outputs)
     host.collect(plan.result, result, found)
     for output, computed in zip(outputs, found, strict=True):

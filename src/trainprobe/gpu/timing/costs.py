@@ -12,6 +12,7 @@ from trainprobe.gpu.timing.work import kernels_of
 from trainprobe.records.activity import Operator
 from trainprobe.records.gpu import Gpu
 
+GRAPHED = "in a CUDA graph"  # among a call's arguments: the host does not launch it
 _TRANSFERS = ("trainprobe::upload", "trainprobe::download")
 _LIBRARY_KINDS = ("matrix_product", "attention", "normalisation.batch", "recurrent")
 _PCIE_3 = 15.75e9
@@ -42,6 +43,10 @@ class Costs:
         self._factors: dict[tuple[str, str], list[float]] = {}
 
     def of(self, call: Operator) -> Cost:
+        cost = self._alone(call)
+        return cost._replace(host=0.0) if GRAPHED in call.arguments else cost
+
+    def _alone(self, call: Operator) -> Cost:
         if call.name in _TRANSFERS:
             return self._transfer(call.arguments["bytes"], call.arguments["waits"])
         kernels = kernels_of(call, self._setting)
