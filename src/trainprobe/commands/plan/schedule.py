@@ -11,10 +11,12 @@ from trainprobe.gpu.timing.step import step_time
 from trainprobe.records.activity import Activity
 from trainprobe.records.gpu import Gpu
 from trainprobe.records.loops import INPUT, PREDICTED, SLOTS, TRAINING, Loop, Times, no_times, plus
+from trainprobe.units import format_duration
 
 # Allowances for what the virtual GPU skips. They are not measurements.
 _STARTING_CUDA = Seconds(0.5, 2.0, 4.0)
 _MAKING_A_PARAMETER = Seconds(1 / 1e9, 1 / 150e6, 1 / 50e6)  # drawing it, or reading it from disk
+_COMPILING_AN_OPERATOR = Seconds(0.02, 0.08, 0.3)  # the low end is for a warm cache
 _EPOCH_UPDATES = 2  # a pass with fewer goes over the parts of one step
 
 
@@ -71,6 +73,7 @@ def schedule_of(
     startup = Seconds.measured(imports + whole.began) + opening.without("input").total
     if gpu is not None:
         startup += _STARTING_CUDA + _MAKING_A_PARAMETER * activity.parameters
+        startup += _COMPILING_AN_OPERATOR * activity.compiled_calls
     size = _samples_in_a_lap(activity, shape) * activity.replicas
     samples, batches = _length(activity, shape, size)
     batch, epoch = _as_announced(activity, batch, epoch, batches, parts)
@@ -193,6 +196,11 @@ def _notes(activity: Activity, shape: Shape) -> list[str]:
         for loop in activity.loops
         if loop.is_open_ended and loop not in (shape.steps, shape.outer)
     ]
+    if activity.compiled_calls:
+        allowance = format_duration(_COMPILING_AN_OPERATOR.likely * activity.compiled_calls)
+        notes.append(
+            f"Start-up has {allowance} for torch.compile: an allowance, not a measurement."
+        )
     if shape.outer is not None and (rounds := shape.outer.parent) is not None:
         notes.append(
             f"The loop at {rounds.site} repeats the training; the epochs are for all its rounds."

@@ -25,13 +25,13 @@ def gaps_in_a_fit(record: Record, activity: Activity) -> list[str]:
     if activity.unsteady:
         places = listed([str(site or "a library") for site in activity.unsteady])
         found.append(f"the call at {places} changed at some point while it was being skipped")
-    return found
+    return found + activity.uncompiled[:1]
 
 
 def gaps_in_an_oom(activity: Activity) -> list[str]:
     """An OOM that the program really met stands, whatever would have followed."""
     if not activity.shortened:
-        return []
+        return activity.uncompiled[:1]
     return [f"its loops had been thinned from {activity.thinned_from}, before it ran out"]
 
 

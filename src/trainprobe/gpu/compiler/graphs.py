@@ -82,14 +82,14 @@ class CUDAGraph:
         allocator.private[self._pool] = allocator.private.get(self._pool, 0) + 1
         self._release = weakref.finalize(self, allocator.leave_pool, self._pool)
         self._stream, card.thread.stream = card.thread.stream, self._pool
-        self._start = len(card.sequence)
+        self._start, card.captured = len(card.sequence), []
         _capturing.append(self)
 
     def capture_end(self) -> None:
         _capturing.remove(self)
         card.thread.stream = self._stream
-        self._calls = _launched_together(card.sequence[self._start :])
-        del card.sequence[self._start :]  # capturing runs nothing
+        calls, card.captured = [*(card.captured or ()), *card.sequence], None
+        self._calls = _launched_together(calls[self._start :])
 
     def replay(self) -> None:
         if self._calls is None:

@@ -15,6 +15,7 @@ from trainprobe.gpu.compiler import flex
 from trainprobe.gpu.compiler.analyst import analyst
 from trainprobe.gpu.compiler.capture import Capture, thread
 from trainprobe.gpu.compiler.regions import Region
+from trainprobe.gpu.device.backend import timed
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.nested import leaves
 
@@ -79,7 +80,7 @@ def _compiled(function: Any, region: Region, backend: Any) -> Callable[..., Any]
         if reason := _objection(backend):
             region.note_eager(reason)
             return function(*args, **kwargs)
-        return Capture(region).run(function, args, kwargs)
+        return timed(Capture(region).run)(function, args, kwargs)  # compiled code runs no Python
 
     return run
 

@@ -1,6 +1,7 @@
 """A function that the program has compiled, and what the result says about it."""
 
 import importlib
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -124,3 +125,9 @@ def _changed(module: str) -> dict[str, Any]:
     entries = importlib.import_module(module)._config.items()
     found = ((name, entry.user_override.get(), entry.default) for name, entry in entries)
     return {n: v for n, v, default in found if isinstance(v, int | float | str) and v != default}
+
+
+def compiled_calls() -> int:
+    """The operators that the real compiler would go through. A second shape makes it general."""
+    shapes = Counter(card.compiled.values())
+    return sum(length * min(count, 2) for (_, length), count in shapes.items())

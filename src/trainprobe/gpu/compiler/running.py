@@ -98,6 +98,7 @@ def _tangent(gradient: torch.Tensor | None, expected: Named) -> Any:
     return storage_of(gradient)
 
 
+@backend.timed
 def run(program: Program, storages: list[Any]) -> list[Any]:
     """The storages of its outputs. It empties `storages`, so that it can free them."""
     memory = {named.name: storages.pop(0) for named in program.inputs}

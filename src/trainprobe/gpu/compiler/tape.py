@@ -186,10 +186,22 @@ def with_autograd() -> Iterator[None]:
 
 @contextlib.contextmanager
 def free_of_charge() -> Iterator[None]:
-    real = card.ledger, card.sequence, card._blas, card.workspaces
+    apart: dict[str, Any] = {
+        "ledger": _unaccounted,
+        "sequence": [],
+        "_blas": {},
+        "workspaces": {},
+        "on_wait": lambda: None,
+    }
+    real = {name: getattr(card, name) for name in apart}
     _unaccounted.where = card.ledger.where
-    card.ledger, card.sequence, card._blas, card.workspaces = _unaccounted, [], {}, {}
+    _set_on_card(apart)
     try:
         yield
     finally:
-        card.ledger, card.sequence, card._blas, card.workspaces = real
+        _set_on_card(real)
+
+
+def _set_on_card(state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        setattr(card, name, value)

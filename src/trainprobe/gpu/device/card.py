@@ -63,6 +63,7 @@ class Card:
         self.on_event: Callable[[], None] = lambda: None  # the clock is about to be read
         self.compiles = False  # the program has called torch.compile
         self.compiled: dict[str, tuple[str, int]] = {}  # each graph's outline and length
+        self.captured: list[int] | None = None  # calls taken while a CUDA graph is captured
         self.doubts: dict[str, None] = {}  # compiled code that was simulated eagerly
         self.estimated_bytes = 0
         self.workspaces: dict[object, int] = {}  # cuDNN's choice for each convolution
@@ -88,6 +89,8 @@ class Card:
         self.clock.follow(self.sequence)
         calls, self.sequence = self.sequence, []
         self.ran.update(calls)
+        if self.captured is not None:
+            self.captured += calls
         self.taken += len(calls)
         return calls
 

@@ -28,7 +28,8 @@ class Accelerator(Device):
         self._share_peaks()
 
     def synchronize(self) -> None:
-        if self._api.is_initialized():
+        is_capturing = getattr(self._api, "is_current_stream_capturing", bool)
+        if self._api.is_initialized() and not is_capturing():  # a wait would spoil the CUDA graph
             self._api.synchronize(self._index)
 
     def read(self) -> Reading:

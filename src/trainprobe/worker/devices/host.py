@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import psutil
 import torch
 
+from trainprobe.gpu.compiler import dynamo
 from trainprobe.records.activity import Activity, Reading, Role
 from trainprobe.worker.devices.base import Device, stored_parts
 from trainprobe.worker.devices.tracking import TensorTracker
@@ -63,7 +64,9 @@ class Cpu(_Tracked):
 
     def describe(self, activity: Activity) -> list[str]:
         activity.device, activity.capacity = "CPU", self._memory or self._free
-        return ["On the CPU, the peak is this process's resident memory. Host adds its workers."]
+        text = "On the CPU, the peak is this process's resident memory. Host adds its workers."
+        unseen = "Tensors that compiled kernels make are in that peak, but not in its parts."
+        return [text, unseen] if dynamo.has_compiled() else [text]
 
     def is_oom(self, error: BaseException) -> bool:
         signs = ("can't allocate memory", "not enough memory")

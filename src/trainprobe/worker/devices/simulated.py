@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 
 from trainprobe.gpu.device import distributed, limits, replicas, several
+from trainprobe.gpu.compiler.regions import compiled_calls
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.ledger import Ledger
 from trainprobe.gpu.device.switches import backend_switches
@@ -92,6 +93,7 @@ class Simulated(Device):
         activity.guesses, activity.estimated_bytes = list(card.guesses), card.estimated_bytes
         activity.warnings += [*card.warnings, *limits.card_warnings()]
         activity.cards = [_use(ledger) for ledger in card.ledgers if card.is_several]
+        activity.compiled_calls, activity.uncompiled = compiled_calls(), list(card.doubts)
         activity.broadcasts = card.broadcasts
         if card.world.size > 1 and activity.backwards and not card.has_joined:
             activity.warnings.append(

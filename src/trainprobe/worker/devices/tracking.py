@@ -19,6 +19,11 @@ class TensorTracker(TorchDispatchMode):
         self._kind = kind
         self._sizes: dict[int, int] = {}
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or Dynamo would compile nothing while it is active."""
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(kind, "to_local") for kind in types):
             return NotImplemented  # a distributed tensor runs plain operators, which come back here

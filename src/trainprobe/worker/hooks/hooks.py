@@ -9,12 +9,14 @@ from typing import Any, NoReturn, cast
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
+from trainprobe.gpu.compiler import dynamo
 from trainprobe.worker.hooks.listener import Listener
 from trainprobe.worker.hooks.places import Places
 from trainprobe.worker.nesting import first_tensor
@@ -71,8 +73,9 @@ class Hooks:
         self._route_steps()
         for name in _MOVES:
             self.replace(nn.Module, name, self._move)
-        self._undo.append(register_optimizer_step_pre_hook(self._before_step).remove)
-        self._undo.append(register_optimizer_step_post_hook(self._after_step).remove)
+        before, after = dynamo.unwatched(self._before_step), dynamo.unwatched(self._after_step)
+        self._undo.append(register_optimizer_step_pre_hook(before).remove)
+        self._undo.append(register_optimizer_step_post_hook(after).remove)
 
     def remove(self) -> None:
         """Put torch back as it was. The exporters must not meet these patches."""
@@ -86,10 +89,17 @@ class Hooks:
 
         @functools.wraps(original)
         def replacement(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return original(*args, **kwargs)
+            if dynamo.is_watching():  # between two graphs, where a module's call must be compiled
+                return (original if is_of_module else unwatched)(*args, **kwargs)
             if self._is_deaf():
                 return original(*args, **kwargs)
             return around(original, *args, **kwargs)
 
+        is_of_module = isinstance(owner, type) and issubclass(owner, nn.Module)
+        unwatched = dynamo.unwatched(lambda *args, **kwargs: replacement(*args, **kwargs))
+        dynamo.leave_uncompiled(replacement)
         setattr(owner, name, replacement)
         self._undo.append(lambda: setattr(owner, name, original))
 

@@ -76,6 +76,7 @@ class Flags:
     quantize: str | None = None
     generate: int | None = None  # new tokens for each prompt
     fused_loss: bool = False
+    compile: bool = False
 
 
 def library_of(name: str) -> str | None:
@@ -142,6 +143,7 @@ def _parser(name: str) -> tuple[_Parser, list[str]]:
         "--cudnn-benchmark",
         "--pretrained",
         "--fused-loss",
+        "--compile",
     )
     actions = [
         *(add(flag, type=_count) for flag in (*counts, "--lora", "--generate")),

@@ -57,6 +57,8 @@ def build_state(job: Job, flags: Flags, device: str) -> State:
     """Seed, set the backend flags, and build the model and optimizer on `device`."""
     _set_globals(flags)
     model = _build_model(job, flags)
+    if flags.compile:
+        model.compile()
     if flags.parallel:
         model = distribute(model, flags, _kind(device), AUTOCAST_DTYPES.get(flags.precision))
     else:

@@ -15,9 +15,9 @@ def simulate(session: Session, workload: Workload, contest: Contest) -> None:
     """Fill in the contest's timings."""
     for position, timing in enumerate(contest.timings):
         mode = timing.mode
-        if timing.status == "ok" and (mode.compile or mode.autotune):
+        if timing.status == "ok" and mode.autotune:
             timing.status = "not-predicted"
-            timing.note = "Only a real GPU shows what compiling and autotuning gain."
+            timing.note = "Only a real GPU shows what autotuning gains."
         if timing.status == "ok":
             session.channel.progress(f"{contest.case}, batch {contest.batch_size}: {mode.name}")
             session.blame(contest, position)

@@ -1,0 +1,60 @@
+"""torch.compile, whose fused kernels keep fewer tensors for the backward pass."""
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from trainprobe.commands.fit.case import Case, Recipe, Tested
+from trainprobe.records.trial import Change
+
+if TYPE_CHECKING:
+    from trainprobe.worker.observe.watcher import Watcher
+
+_TRITON_SINCE = (7, 0)
+_LARGEST_SAVING = 0.6  # of the activations. Analysing takes seconds, so hopeless cases are spared
+
+
+class Compiling(Change):
+    def __str__(self) -> str:
+        return "Compile the model"
+
+    def install(self, watcher: "Watcher") -> None:
+        from torch import nn
+
+        from trainprobe.worker.changes.models import around_models
+
+        seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+        def call(model: nn.Module, forward: Callable[[], Any]) -> Any:
+            if model not in seen:
+                seen.add(model)
+                is_wrapper = isinstance(model, nn.parallel.DistributedDataParallel)
+                inner: Any = model.module if is_wrapper else model
+                inner.compile()
+                watcher.activity.changed.setdefault("compiled", type(inner).__name__)
+            return forward()
+
+        around_models(watcher, call)
+
+
+def compiling(case: Case) -> Tested | None:
+    fit, gpu = case.base.fit, case.trial.gpu
+    if gpu is None or gpu.platform != "cuda" or gpu.capability < _TRITON_SINCE:
+        return None
+    if case.activity.compiled_calls or case.activity.uncompiled or case.trial.values == "real":
+        return None
+    parts = fit.breakdown_bytes
+    movable = sum(parts.get(name, 0) for name in ("activations", "temporaries", "fragmentation"))
+    if (fit.peak_device_bytes or 0) - _LARGEST_SAVING * movable > (fit.capacity_bytes or 0):
+        return None
+    tested = case.test(Compiling())
+    if not tested or tested.assessment.activity.uncompiled:
+        return None
+    if not (model := tested.assessment.activity.changed.get("compiled")):
+        return None
+    is_job = case.trial.target.kind == "job"
+    tested.change = "Pass --compile." if is_job else f"Compile the {model}: model.compile()."
+    return tested
+
+
+RECIPE = Recipe(compiling, order=90, combines=False)
