@@ -12,7 +12,7 @@ class Chain(nn.Linear):
         x = super().forward(x)
         for _ in range(8):
             x = x.sin()
-        return x.mean()
+        return x.clone(memory_format=torch.contiguous_format).mean()
 
 model = Chain(256, 256).cuda()
 optimizer = torch.optim.SGD(model.parameters(), 0.1)

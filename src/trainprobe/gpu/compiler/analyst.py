@@ -12,7 +12,7 @@ from typing import Any
 
 from trainprobe.gpu.compiler import rescaling
 from trainprobe.gpu.compiler.programs import Compiled, Settings
-from trainprobe.gpu.compiler.traces import Trace, read_by
+from trainprobe.gpu.compiler.traces import Trace, pickled, read_by
 from trainprobe.gpu.device.card import card
 from trainprobe.records.trial import SHARED_FOLDER
 
@@ -79,7 +79,7 @@ class Analyst:
         try:
             if self._serves != (os.getpid(), card.gpu.title):
                 self._start()
-            self._process.stdin.write(pickle.dumps((trace, settings)))
+            self._process.stdin.write(pickled((trace, settings)))
             self._process.stdin.flush()
             return pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.PickleError, TypeError) as error:
@@ -103,7 +103,7 @@ def _stored(family: str) -> list[Path]:
 def _store(family: str, entry: tuple[Trace, Answer]) -> None:
     if (folder := os.environ.get(SHARED_FOLDER)) and not isinstance(entry[1], str):
         draft = Path(folder, f"{family}-{fingerprint(entry[0])}.{os.getpid()}")
-        draft.write_bytes(pickle.dumps(entry))
+        draft.write_bytes(pickled(entry))
         draft.replace(draft.with_suffix(".graph"))  # ranks may read and write at once
 
 

@@ -1,7 +1,10 @@
 """What a compiled region did, as plain data, and how to do it again."""
 
 import contextlib
+import copyreg
+import io
 import itertools
+import pickle
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -89,3 +92,17 @@ def perform(call: Call, tensors: Tensors) -> None:
         result = operator(*args, **kwargs)
     found = leaves(torch.Tensor, tuple(result) if isinstance(result, tuple) else result)
     tensors.update(zip(itertools.count(call.first), found))
+
+
+def pickled(value: Any) -> bytes:
+    """A memory format would be looked for in any module that has imported torch, the user's too."""
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file)
+    own: Any = {torch.memory_format: lambda layout: (_in_torch, (str(layout),))}
+    pickler.dispatch_table = {**copyreg.dispatch_table, **own}
+    pickler.dump(value)
+    return file.getvalue()
+
+
+def _in_torch(name: str) -> Any:
+    return getattr(torch, name.removeprefix("torch."))

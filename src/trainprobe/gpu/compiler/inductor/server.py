@@ -7,6 +7,8 @@ import pickle
 import sys
 import warnings
 
+from trainprobe.gpu.compiler.traces import pickled
+
 
 def serve() -> None:
     questions, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
@@ -31,7 +33,7 @@ def serve() -> None:
             answer = broken or analyse(trace, settings)
         except Exception as error:
             answer = _reason(error)
-        pickle.dump(answer, answers)
+        answers.write(pickled(answer))
         answers.flush()
         gc.collect(0)
     os._exit(0)
