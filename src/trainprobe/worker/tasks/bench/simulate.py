@@ -37,6 +37,8 @@ def _predict(session: Session, workload: Workload, contest: Contest, timing: Mod
     timing.peak_bytes = costs.peak_bytes(workload, state, device)
     sequence = device.take_calls()
     session.findings.assumptions += device.describe(activity)
+    if timing.mode.compile and activity.uncompiled:
+        timing.note = f"It may be wrong in either direction: {activity.uncompiled[0]}."
     prediction = predict(activity.operators, sequence, session.gpu, activity.backend)
     if prediction is None or not prediction.seconds:
         timing.status = "not-predicted"
