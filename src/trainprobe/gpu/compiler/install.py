@@ -95,6 +95,8 @@ def _objection(backend: Any) -> str:
     if backend != "inductor":
         name = getattr(backend, "__name__", backend)
         return f"only Inductor is simulated, and its backend is {name}"
+    if card.is_several:
+        return "the process has several cards"
     if card.real:
         return "real values need eager kernels"
     if card.kind != "cuda" or card.gpu.capability < (7, 0):

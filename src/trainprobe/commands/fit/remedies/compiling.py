@@ -39,7 +39,7 @@ class Compiling(Change):
 
 def compiling(case: Case) -> Tested | None:
     fit, gpu = case.base.fit, case.trial.gpu
-    if gpu is None or gpu.platform != "cuda" or gpu.capability < _TRITON_SINCE:
+    if gpu is None or gpu.platform != "cuda" or gpu.count > 1 or gpu.capability < _TRITON_SINCE:
         return None
     if case.activity.compiled_calls or case.activity.uncompiled or case.trial.values == "real":
         return None
