@@ -1,6 +1,7 @@
 """Builds a command from its public function, so that the two cannot differ."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -19,6 +20,7 @@ OUTPUTS = {
     "html": Typed("FILE", "Write the result as one offline page.", file="written"),
     "markdown": Typed("FILE", "Write it as Markdown; - for stdout.", file="written"),
 }
+_SIMULATED_OUTPUT = "The program's times below are simulated, and its losses mean nothing."
 _SHOW_OUTPUT = switch("--show-output", "Show what the program prints.")
 _TARGET = typer.Argument(
     None,
@@ -39,6 +41,8 @@ def command_for(function: Callable[..., Result], summary: str, **own: Typed) -> 
         writes = {f"--{name}": given.pop(name) for name in files if files[name] == "written"}
         reads = {f"--{name}": given[name] for name in files if files[name] == "read"}
         delivery = Delivery(writes, reads, show_output, given["verbose"])
+        if show_output and given.get("gpu"):
+            print(_SIMULATED_OUTPUT, file=sys.stderr)
         delivery.finish(function(**_as_arguments(given, options), _caller=delivery))
 
     declared = [

@@ -6,7 +6,7 @@ from trainprobe.records.options import Typed
 
 command = command_for(
     plan,
-    "Say how many epochs or samples fit in a time budget.",
+    "Say how many epochs or samples fit in a time budget. Mark your setting with {epochs}.",
     budget=Typed("TIME", "The time there is: 25m, 1h30m, 1-12:00:00."),
     reserve=Typed("TIME", "Keep this much of it back.", "0"),
     epochs=Typed("N", "Find the most samples that fit N epochs."),
@@ -20,4 +20,5 @@ command = command_for(
     ),
     price=Typed("GPU=PRICE[,...]", "What an hour of each GPU costs."),
     cpus=CPUS,
+    loader_rate=Typed("N", "Samples a second that the run's own loader will give.", kind=float),
 )

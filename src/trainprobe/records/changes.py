@@ -6,6 +6,7 @@ from trainprobe.errors import UsageError
 from trainprobe.records.trial import Change, Target, Trial
 
 MARKS = ("{batch}", ":batch:")  # notebooks and PowerShell take braces for themselves
+LENGTH_MARKS = {"epochs": ("{epochs}", ":epochs:"), "steps": ("{steps}", ":steps:")}
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,7 @@ class Size(Change):
 
     def edit(self, target: Target) -> Target:
         if has_placeholder(target):
-            settings = {name: self._filled(text) for name, text in target.settings.items()}
-            return replace(target, args=tuple(map(self._filled, target.args)), settings=settings)
+            return _filled(target, MARKS, self.value)
         if target.kind != "job":
             raise UsageError(
                 f"Mark the number to search for with {{batch}} or :batch:, as in `{target.name} "
@@ -88,12 +88,35 @@ class Size(Change):
             )
         return Flag("--batch-size", self.value).edit(target)
 
-    def _filled(self, text: str) -> str:
-        for mark in MARKS:
-            text = text.replace(mark, str(self.value))
+
+@dataclass(frozen=True)
+class RunLength(Change):
+    """A number in each {epochs} or {steps}."""
+
+    unit: str
+    value: int
+
+    def __str__(self) -> str:
+        return f"Run {self.value} {self.unit}"
+
+    def edit(self, target: Target) -> Target:
+        return _filled(target, LENGTH_MARKS[self.unit], self.value)
+
+
+def has_placeholder(target: Target, marks: tuple[str, ...] = MARKS) -> bool:
+    texts = (*target.args, *target.settings.values())
+    return any(mark in text for text in texts for mark in marks)
+
+
+def length_marks(target: Target) -> list[str]:
+    return [unit for unit, marks in LENGTH_MARKS.items() if has_placeholder(target, marks)]
+
+
+def _filled(target: Target, marks: tuple[str, ...], value: int) -> Target:
+    def fill(text: str) -> str:
+        for mark in marks:
+            text = text.replace(mark, str(value))
         return text
 
-
-def has_placeholder(target: Target) -> bool:
-    texts = (*target.args, *target.settings.values())
-    return any(mark in text for text in texts for mark in MARKS)
+    settings = {name: fill(text) for name, text in target.settings.items()}
+    return replace(target, args=tuple(map(fill, target.args)), settings=settings)

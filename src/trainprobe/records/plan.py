@@ -49,9 +49,13 @@ class Plan(Fit):
     smallest_budget_seconds: float | None = None  # if nothing fits
     dataset_samples: int | None = None
     as_written_seconds: float | None = None  # with the program's own epochs or steps
+    as_written_fits: bool | None = None  # None also where the budget lies within its range
+    as_written_reason: str = ""  # where it would be cut off, or why its time is not known
+    marked_value: int | None = None  # for {epochs} or {steps}
+    gpu_only_seconds: float | None = None  # of total_seconds, in training and validation
     cost: float | None = None  # of total_seconds, in the currency of --price
     settings: dict[str, int] = field(default_factory=dict)
-    command_line: str = ""  # the target, with the batch size filled in
+    command_line: str = ""  # the target, with its marks filled in
     grid: list[Cell] = field(default_factory=list)
 
 

@@ -27,6 +27,8 @@ class Schedule:
     samples: int | None = None  # in the program's own epoch
     batches: int | None = None
     stated_batches: int | None = None  # in the whole run, as the program is written
+    rounds: int = 1  # folds or seeds, each of which trains for all the epochs
+    summed: Parts | None = None  # along the run, if that reached its end
     notes: list[str] = field(default_factory=list)  # what could not be counted
 
     def batches_for(self, samples: int) -> int:
@@ -36,14 +38,16 @@ class Schedule:
 
     def time(self, work: Work) -> Parts:
         epoch = self.batch * self.batches_for(work.samples) + self.epoch
-        return Parts(startup=self.startup) + epoch * work.epochs + Parts(finish=self.finish)
+        return self._around(epoch * (work.epochs * self.rounds))
 
-    def as_written(self) -> Seconds | None:
-        if self.stated_batches is None:
-            return None
+    def as_written(self) -> Parts | None:
+        if self.summed is not None or self.stated_batches is None:
+            return self.summed
         epochs = math.ceil(self.stated_batches / self.batches) if self.batches else 1
-        run = self.batch * self.stated_batches + self.epoch * epochs
-        return self.startup + run.total + self.finish
+        return self._around(self.batch * self.stated_batches + self.epoch * epochs)
+
+    def _around(self, training: Parts) -> Parts:
+        return Parts(startup=self.startup) + training + Parts(finish=self.finish)
 
 
 def most_work(

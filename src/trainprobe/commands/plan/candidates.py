@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from trainprobe.commands.plan.budget import Schedule, Work
 from trainprobe.commands.plan.options import PlanOptions
-from trainprobe.commands.plan.schedule import Shape, schedule_of, shape_of
+from trainprobe.commands.plan.schedule import Feeding, Shape, schedule_of, shape_of
 from trainprobe.commands.search import reach
 from trainprobe.commands.search.search import Limits, search
 from trainprobe.commands.speed.timed import timed, with_loader_timing
@@ -67,7 +67,7 @@ def find_candidates(
         sized = trial if size is None else Size(size).apply(trial)
         first = known or _assess(runner, sized, timing)
         found, used = _before_it_overflows(runner, Candidate(size, first), timing)
-        _add_schedule(runner, found, asked.cpus, used)
+        _add_schedule(runner, found, asked, used)
         return found
 
     if asked.batch_sizes or not has_placeholder(trial.target):
@@ -84,11 +84,20 @@ def find_candidates(
         return [refused]
     found = [run(searched.size, searched.chosen)]
     for power in reversed(range((searched.size - 1).bit_length())):
-        quickest = min(range(len(found)), key=lambda place: _sample_seconds(found[place]))
+        quickest = min(range(len(found)), key=lambda place: sample_seconds(found[place]))
         if len(found) - 1 - quickest >= _SLOWER_SIZES:
             break
         found.append(run(1 << power, searched.assessments.get(1 << power)))
     return found[::-1]
+
+
+def as_given(
+    runner: Runner, trial: Trial, size: int | None, asked: PlanOptions, timing: TimingOptions
+) -> Candidate:
+    """Judged at the program's own length."""
+    found = Candidate(size, assess(runner, with_loader_timing(trial, timing), None))
+    _add_schedule(runner, found, asked, timing)
+    return found
 
 
 def _assess(runner: Runner, trial: Trial, timing: TimingOptions) -> Assessment:
@@ -124,11 +133,11 @@ def _epochs_run(assessment: Assessment) -> int:
 
 
 def _add_schedule(
-    runner: Runner, found: Candidate, cpus: int | None, timing: TimingOptions
+    runner: Runner, found: Candidate, asked: PlanOptions, timing: TimingOptions
 ) -> None:
     if found.assessment.fit.verdict == "unknown" and not found.assessment.fit.growth:
         return
-    found.assessment = timed(runner, found.assessment, cpus, timing)
+    found.assessment = timed(runner, found.assessment, asked.cpus, timing)
     trial, fit, activity = found.assessment.trial, found.assessment.fit, found.assessment.timed
     if activity is None:
         return
@@ -144,13 +153,14 @@ def _add_schedule(
         _refuse(found, f"There is no step time on {fit.gpu} to plan with.")
     else:
         found.shape = shape
-        found.schedule = schedule_of(activity, shape, trial.gpu, import_seconds(trial), cpus)
+        feeding = Feeding(asked.cpus, asked.loader_rate)
+        found.schedule = schedule_of(activity, shape, trial.gpu, import_seconds(trial), feeding)
 
 
 def _refuse(found: Candidate, reason: str) -> None:
     found.assessment = replace(found.assessment, fit=undecided(found.assessment.fit, reason))
 
 
-def _sample_seconds(candidate: Candidate) -> float:
+def sample_seconds(candidate: Candidate) -> float:
     schedule = candidate.schedule
     return schedule.batch.total.likely / schedule.batch_size if schedule else float("inf")

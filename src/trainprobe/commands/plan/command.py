@@ -7,11 +7,13 @@ from trainprobe.commands.options.setup import TargetLike, Where, make_target
 from trainprobe.commands.plan import options
 from trainprobe.commands.plan.candidates import find_candidates
 from trainprobe.commands.plan.description import PlanResult
+from trainprobe.commands.plan.marked import LengthSearch
 from trainprobe.commands.plan.options import PlanOptions, Prices, Stages
 from trainprobe.commands.plan.recommend import Planner, rank
 from trainprobe.commands.plan.stages import time_stage
 from trainprobe.commands.speed.seconds import Seconds
 from trainprobe.commands.verdict.assess import about
+from trainprobe.records.changes import length_marks
 from trainprobe.records.trial import TimingOptions, Trial
 from trainprobe.runner.runner import Runner
 from trainprobe.units import Counts
@@ -34,9 +36,11 @@ def plan(
     stages: Stages = (),
     price: Prices = None,
     cpus: int | None = None,
+    loader_rate: float | None = None,
 ) -> PlanResult:
     """Say how many epochs fit in `budget`, or, given `epochs`, how many samples.
 
+    With `{epochs}` or `{steps}` in the target, find the largest number there that fits.
     Durations are seconds, or text such as "25m". `stages` maps "file.py:function" to a duration
     with its unit or to a number of samples, and `price` maps GPUs to the cost of an hour.
     """
@@ -50,6 +54,7 @@ def plan(
         stages=options.read_stages(stages),
         prices=options.read_prices(price, [trial.place for trial in trials]),
         cpus=cpus,
+        loader_rate=loader_rate,
     )
     options.check_together(trials[0].target, asked)
     with caller.runner() as runner:
@@ -61,11 +66,16 @@ def _plan_all(runner: Runner, trials: list[Trial], asked: PlanOptions) -> PlanRe
     stages = [stage for stage, _ in timed]
     ranges = ((*stage.total_range_seconds, stage.total_seconds) for stage in stages)
     staging = sum((Seconds(low, likely, high) for low, high, likely in ranges), Seconds())
-    planners = [
-        Planner(find_candidates(runner, trial, asked, TIMING), asked, stages, staging)
-        for trial in trials
-    ]
-    plans = [planner.plan() for planner in planners]
+    planners, plans = [], []
+    for trial in trials:
+        planners.append(planner := Planner([], asked, stages, staging))
+        if marks := length_marks(trial.target):
+            search = LengthSearch(runner, trial, marks[0], planner, TIMING)
+            plans.append(search.plan())
+            planner.candidates = list(search.runs.values())[-1:]
+        else:
+            planner.candidates = find_candidates(runner, trial, asked, TIMING)
+            plans.append(planner.plan())
     records = [each.assessment.record for planner in planners for each in planner.candidates]
     return PlanResult(
         budget_seconds=asked.budget,

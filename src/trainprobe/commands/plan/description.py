@@ -61,8 +61,12 @@ def _headline(plan: Plan, result: PlanResult) -> Answer:
     if plan.total_seconds is None:
         return fit_description.headline(plan)
     if not plan.fits_budget:
-        return fit_description.marked(Answer("TOO SLOW", "bad", where, plan.reason), plan)
-    if "steps" in plan.settings and not plan.dataset_samples and plan.epochs == 1:
+        return fit_description.marked(
+            Answer("TOO SLOW", "bad", where + _as_written(plan), plan.reason), plan
+        )
+    if "steps" in plan.settings and plan.marked_value:
+        work = f"{plan.marked_value:,} in {{steps}}"
+    elif "steps" in plan.settings and not plan.dataset_samples and plan.epochs == 1:
         work = _count(plan.batches, "step")
     else:
         work = f"{_count(plan.epochs, 'epoch')} of {_count(plan.samples, 'sample')}"
@@ -76,10 +80,21 @@ def _headline(plan: Plan, result: PlanResult) -> Answer:
         text += f" {sizes}"
     if plan.cost is not None:
         text += f" It costs {_money(plan.cost)}."
-    if plan.as_written_seconds:
-        text += f" As it is written, the program takes {format_duration(plan.as_written_seconds)}."
-    answer = Answer("FITS", "good", f"{where}: {work} at batch size {plan.batch_size}", text)
-    return fit_description.marked(answer, plan)
+    if plan.basis == "simulated" and plan.gpu_only_seconds:
+        text += f" Training and validation alone take {format_duration(plan.gpu_only_seconds)}."
+    first = f"{where}: {work} at batch size {plan.batch_size}{_as_written(plan)}"
+    return fit_description.marked(Answer("FITS", "good", first, text), plan)
+
+
+def _as_written(plan: Plan) -> str:
+    if plan.marked_value or plan.total_seconds == plan.as_written_seconds:
+        return ""  # the plan is the program as it is written
+    if plan.as_written_seconds is None:
+        return f". As written, {plan.as_written_reason}" if plan.as_written_reason else ""
+    takes = f". As written, it takes {format_duration(plan.as_written_seconds)}"
+    if plan.as_written_fits:
+        return f"{takes} and fits"
+    return f"{takes}: {plan.as_written_reason}" if plan.as_written_reason else takes
 
 
 def _stages(stages: list[Stage]) -> Iterator[Block]:

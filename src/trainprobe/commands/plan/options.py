@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from trainprobe.commands.speed.timed import check_cpus
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpus
-from trainprobe.records.changes import Size, has_placeholder
+from trainprobe.records.changes import Size, has_placeholder, length_marks
 from trainprobe.records.trial import Target
 from trainprobe.units import Counts, parse_counts, parse_duration
 from trainprobe.worker.launch.sources import job_library
@@ -39,6 +39,7 @@ class PlanOptions:
     stages: list[StageOption]
     prices: dict[str, float]  # for an hour, by the name that results give the GPU
     cpus: int | None
+    loader_rate: float | None = None  # samples a second
 
 
 def check_together(target: Target, asked: PlanOptions) -> None:
@@ -46,6 +47,15 @@ def check_together(target: Target, asked: PlanOptions) -> None:
     if asked.reserve >= asked.budget:
         raise UsageError(
             "--reserve takes the whole budget. Pass a smaller one, as in --reserve 1m."
+        )
+    if asked.loader_rate is not None and not 0 < asked.loader_rate < math.inf:
+        raise UsageError("--loader-rate is in samples a second, as in --loader-rate 800.")
+    if len(marks := length_marks(target)) > 1:
+        raise UsageError("Mark the run's length with {epochs} or with {steps}, not with both.")
+    if marks and (asked.epochs or asked.samples):
+        raise UsageError(
+            f"{{{marks[0]}}} asks for the run's length, so leave out --epochs and --samples "
+            "before the target."
         )
     if asked.batch_sizes or has_placeholder(target):
         Size(1).edit(target)  # a script must say where the size goes

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from trainprobe.commands.plan.budget import Schedule, Work, least_work, most_work, round_up
 from trainprobe.commands.plan.candidates import Candidate
 from trainprobe.commands.plan.options import PlanOptions, no_length
+from trainprobe.commands.plan.written import as_written
 from trainprobe.commands.speed.seconds import Parts, Seconds
 from trainprobe.commands.verdict.ranks import global_batch
 from trainprobe.commands.verdict.ruling import outgrown, undecided
@@ -43,7 +44,7 @@ class Planner:
         if fitting := [option for option in options if option.fits]:
             plan = self._recommend(max(fitting, key=lambda o: (*o.work, -o.time.total.likely)))
         elif roomy := [option for option in options if option.candidate.has_room(option.work)]:
-            plan = self._too_slow(min(roomy, key=lambda option: option.time.total.high))
+            plan = self.too_slow(min(roomy, key=lambda option: option.time.total.high))
         else:
             plan = self._no_room(options)
         plan.grid = [_cell(*entry) for entry in grid]
@@ -62,7 +63,7 @@ class Planner:
         return None if price is None else price * (fit.world_size or 1) * seconds / 3600
 
     @property
-    def _training_seconds(self) -> float:
+    def training_seconds(self) -> float:
         return self.asked.budget - self.asked.reserve - self.staging.high
 
     def _time(self, schedule: Schedule, work: Work) -> Parts:
@@ -88,19 +89,19 @@ class Planner:
         if (schedule := candidate.schedule) is None:
             return None
         samples, epochs = self._asked(candidate, row)
-        most = most_work(schedule, self._training_seconds, samples, epochs, candidate.has_room)
+        most = most_work(schedule, self.training_seconds, samples, epochs, candidate.has_room)
         work = most or least_work(schedule, samples, epochs)
         return Option(candidate, schedule, work, most is not None, self._time(schedule, work))
 
     def _recommend(self, option: Option) -> Plan:
         candidate, schedule, work, *_ = option
-        plan = self._describe(option)
+        plan = self.describe(option)
         plan.fits_budget, plan.epochs = True, work.epochs
         samples, epochs = self._asked(candidate, work.samples if self.asked.samples else None)
         if samples and epochs:
             plan.limited_by = "request" if work.samples == self.asked.samples[-1] else "time"
         else:
-            in_time = most_work(schedule, self._training_seconds, samples, epochs)
+            in_time = most_work(schedule, self.training_seconds, samples, epochs)
             plan.limited_by = "time" if in_time == work else "memory"
         if plan.limited_by == "memory":
             plan = plan.warned(
@@ -113,8 +114,8 @@ class Planner:
         plan.settings = {name: value for name, value in settings.items() if value is not None}
         return plan
 
-    def _too_slow(self, option: Option) -> Plan:
-        plan = self._describe(option)
+    def too_slow(self, option: Option) -> Plan:
+        plan = self.describe(option)
         least = round_up(option.time.total.high + self.asked.reserve)
         plan.fits_budget, plan.epochs, plan.smallest_budget_seconds = False, 0, least
         plan.limited_by = "time"
@@ -144,21 +145,23 @@ class Planner:
             plan.fits_budget, plan.epochs, plan.limited_by = False, 0, "memory"
         return plan
 
-    def _describe(self, option: Option) -> Plan:
+    def describe(self, option: Option, fit: Fit | None = None) -> Plan:
         candidate, schedule, work, _, time = option
-        fit, total = candidate.fit_for(work), time.total
+        fit, total = fit or candidate.fit_for(work), time.total
         plan = Plan(**vars(fit))
         plan.batch_size, plan.samples = candidate.batch_size, work.samples
         if fit.world_size:
             activity = candidate.assessment.record.findings
             plan.global_batch_size = global_batch(plan.batch_size, activity)
-        plan.batches = schedule.batches_for(work.samples) * work.epochs
+        plan.batches = schedule.batches_for(work.samples) * work.epochs * schedule.rounds
         plan.total_seconds, plan.total_range_seconds = total.likely, (total.low, total.high)
         plan.parts_seconds = {name: time[name].likely for name in _ORDER}
-        plan.epoch_seconds = time.without("startup", "stages", "finish").total.likely / work.epochs
+        plan.gpu_only_seconds = time["training"].likely + time["validation"].likely
+        in_epochs = time.without("startup", "stages", "finish").total.likely
+        plan.epoch_seconds = in_epochs / (work.epochs * schedule.rounds)
         plan.dataset_samples = schedule.samples
-        if written := schedule.as_written():
-            plan.as_written_seconds = written.likely + self.staging.likely
+        written = as_written(candidate, self.staging, self.asked.budget - self.asked.reserve)
+        plan.as_written_seconds, plan.as_written_fits, plan.as_written_reason = written
         plan.cost = self.cost(fit, total.likely)
         plan.command_line = command_line(candidate.assessment.trial.target)
         plan = plan.warned(*(Notice("time", text) for text in schedule.notes))

@@ -21,12 +21,26 @@ _EPOCH_UPDATES = 2  # a pass with fewer goes over the parts of one step
 
 
 @dataclass
+class Feeding:
+    """What is known of the machine that will load the data."""
+
+    cpus: int | None = None
+    samples_per_second: float | None = None
+
+
+@dataclass
 class Shape:
     """The loops that matter."""
 
     steps: Loop  # goes from batch to batch
     loader: Loop | None
     outer: Loop | None  # the loop over epochs, where the program has one
+
+    @property
+    def rounds(self) -> int:
+        """How often the whole training is repeated."""
+        around = (self.outer or self.steps).parent
+        return around.iterations if around else 1
 
     @property
     def counts_steps(self) -> bool:
@@ -42,12 +56,20 @@ def shape_of(activity: Activity) -> Shape | None:
     candidates = several if trains else loops
     innermost = [p for p in candidates if not any(other.parent is p for other in candidates)]
     if steps := max(innermost, key=lambda loop: sum(loop.times), default=None):
-        return Shape(steps, steps if steps.kind == "loader" else loader, steps.parent)
+        return Shape(steps, steps if steps.kind == "loader" else loader, _epochs(steps, activity))
     return Shape(_from_steps(activity), loader, None) if len(activity.steps) > 1 else None
 
 
+def _epochs(steps: Loop, activity: Activity) -> Loop | None:
+    """The outermost loop that goes on with one training. A fold builds a new optimizer."""
+    found = steps.parent
+    while found and (around := found.parent) and activity.optimizers < around.ran:
+        found = around
+    return found
+
+
 def schedule_of(
-    activity: Activity, shape: Shape, gpu: Gpu | None, imports: float, cpus: int | None
+    activity: Activity, shape: Shape, gpu: Gpu | None, imports: float, feeding: Feeding
 ) -> Schedule:
     """`imports` is the time before the program's first line, and after its last."""
     steps, outer, spread = shape.steps, shape.outer, _spread(activity, gpu)
@@ -61,7 +83,11 @@ def schedule_of(
         return found
 
     seen = parts(steps.lap)
-    batch = _with_workers(seen, shape.loader, activity, gpu, cpus)
+    size = _samples_in_a_lap(activity, shape) * activity.replicas
+    if rate := feeding.samples_per_second:
+        batch = _at_a_rate(seen, shape.loader, Seconds.measured(size / rate))
+    else:
+        batch = _with_workers(seen, shape.loader, activity, gpu, feeding.cpus)
     # First iterations take more than their share. Workers start in each pass; the rest is warm-up.
     opening = parts(plus(steps.times, steps.lap, -steps.iterations))
     ran = max(outer.ran if outer else steps.passes, 1)
@@ -70,14 +96,20 @@ def schedule_of(
         around = plus(outer.times, steps.times, -outer.iterations / ran)
         epoch += parts(around) * (1 / outer.iterations)
     whole = outer or steps
-    startup = Seconds.measured(imports + whole.began) + opening.without("input").total
+    before = Seconds.measured(imports)
     if gpu is not None:
-        startup += _STARTING_CUDA + _MAKING_A_PARAMETER * activity.parameters
-        startup += _COMPILING_AN_OPERATOR * activity.compiled_calls
-    size = _samples_in_a_lap(activity, shape) * activity.replicas
+        before += _STARTING_CUDA + _MAKING_A_PARAMETER * activity.parameters
+        before += _COMPILING_AN_OPERATOR * activity.compiled_calls
+    startup = before + Seconds.measured(whole.began) + opening.without("input").total
+    summed = None
+    if _reached_its_end(activity, shape):
+        summed = parts(activity.times) + Parts(startup=before)
+        waited = summed["input"].beyond(seen["input"] * steps.iterations)
+        summed["input"] = waited + batch["input"] * steps.iterations
     samples, batches = _length(activity, shape, size)
     batch, epoch = _as_announced(activity, batch, epoch, batches, parts)
-    finish = Seconds.measured(sum(activity.times) - whole.began - sum(whole.times))
+    in_rounds = sum(whole.times) * shape.rounds / max(whole.passes, 1)
+    finish = Seconds.measured(sum(activity.times) - whole.began - in_rounds)
     return Schedule(
         startup=startup,
         batch=batch,
@@ -87,8 +119,16 @@ def schedule_of(
         samples=samples,
         batches=batches,
         stated_batches=_stated_batches(activity, shape, batches),
+        rounds=shape.rounds,
+        summed=summed,
         notes=_notes(activity, shape),
     )
+
+
+def _reached_its_end(activity: Activity, shape: Shape) -> bool:
+    """Whether the run's clock counted everything. A thinned trainer's jumps are not counted."""
+    is_cut_short = any(loop.is_open_ended or loop.is_unfinished for loop in activity.loops)
+    return bool(shape.steps.site) and not (is_cut_short or (activity.epochs and activity.shortened))
 
 
 def _spread(activity: Activity, gpu: Gpu | None) -> Seconds:
@@ -97,6 +137,11 @@ def _spread(activity: Activity, gpu: Gpu | None) -> Seconds:
     if not step or not (seconds := step.prediction.seconds):
         return Seconds(1, 1, 1)
     return Seconds(step.prediction.low / seconds, 1, step.prediction.high / seconds)
+
+
+def _at_a_rate(batch: Parts, loader: Loop | None, loading: Seconds) -> Parts:
+    step = batch.without("input")
+    return step + Parts(input=loading.beyond(step.total) if loader and loader.workers else loading)
 
 
 def _with_workers(
@@ -170,9 +215,8 @@ def _length(activity: Activity, shape: Shape, size: int) -> tuple[int | None, in
         samples = activity.samples or (loader and loader.length and loader.samples) or None
         return samples, samples and math.ceil(samples / size)
     ran_out = not (steps.is_open_ended or steps.is_unfinished)
-    batches = (
-        round(steps.iterations / steps.passes) if ran_out and not activity.epochs else steps.length
-    )
+    epochs = max(shape.outer.ran, 1) if shape.outer else steps.passes
+    batches = round(steps.iterations / epochs) if ran_out and not activity.epochs else steps.length
     if not batches:
         return None, None
     whole = steps.samples and batches in (steps.samples // size, math.ceil(steps.samples / size))
@@ -203,6 +247,15 @@ def _notes(activity: Activity, shape: Shape) -> list[str]:
         )
     if shape.outer is not None and (rounds := shape.outer.parent) is not None:
         notes.append(
-            f"The loop at {rounds.site} repeats the training; the epochs are for all its rounds."
+            f"The loop at {rounds.site} repeats the training {shape.rounds:,} times, and each "
+            "round is counted with all the epochs."
+        )
+    whole = shape.outer or shape.steps
+    is_nested = shape.outer not in (None, shape.steps.parent)
+    stages = [p for p in activity.loops if p.trains and p.parent is whole.parent and p.site]
+    if is_nested or len([p for p in stages if not p.is_drawn_from]) > 1:
+        notes.append(
+            f"The plan counts iterations of the loop at {whole.site}. To plan another setting, "
+            "mark it with {epochs} or {steps}, as in --set EPOCHS={epochs}."
         )
     return notes

@@ -1,0 +1,80 @@
+"""Answers in the program's own setting, and the time of the program as it is written."""
+
+import pytest
+from pytest import approx
+
+from trainprobe import UsageError
+
+FOLDS = """
+EPOCHS = 10
+for fold in range(5):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for epoch in range(EPOCHS):
+        for x in DataLoader(Data(40), 10):
+            step(x)
+            spend(100)
+"""
+ROLLOUTS = """
+for iteration in range(int(sys.argv[1]) // 2048):
+    spend(1000)
+    for epoch in range(2):
+        for x in torch.ones(3, 8, 4):
+            step(x)
+"""
+
+
+def on_a_card(planned, target, budget, **options):
+    result = planned(target, budget, gpu="t4", **options)
+    return result.results[0], " ".join(str(result).split())
+
+
+def test_each_fold_runs_all_the_epochs(program, planned):
+    plan, _ = on_a_card(planned, program(FOLDS), 15_000)
+    assert (plan.epochs, plan.total_seconds) == (7, approx(7 * 5 * 400, rel=0.01))
+    assert (plan.as_written_seconds, plan.as_written_fits) == (approx(20_000, rel=0.01), False)
+    assert "step 150" in plan.as_written_reason
+
+
+def test_a_marked_setting_is_found_and_filled_in(program, planned):
+    plan, _ = on_a_card(planned, program(FOLDS), 15_000, set={"EPOCHS": "{epochs}"})
+    assert (plan.marked_value, plan.fits_budget, plan.limited_by) == (7, True, "time")
+    assert plan.total_seconds == approx(14_000, rel=0.01) and "EPOCHS=7" in plan.command_line
+
+
+def test_rollouts_are_counted_by_the_outermost_loop(program, planned):
+    plan, report = on_a_card(planned, f"{program(ROLLOUTS)} {2048 * 100}", 30_000)
+    assert (plan.epochs, plan.as_written_seconds) == (28, approx(100_000, rel=0.01))
+    assert "cut off" in report and any("{epochs}" in text for text in plan.warnings)
+
+
+def test_steps_that_the_program_divides_up(program, planned):
+    plan, _ = on_a_card(planned, f"{program(ROLLOUTS)} :steps:", 30_000)
+    assert 26 <= plan.marked_value // 2048 <= 28
+    assert plan.total_seconds == approx(plan.marked_value // 2048 * 1000, rel=0.01)
+
+
+def test_a_mark_that_changes_nothing(program, planned):
+    plan, _ = on_a_card(planned, f"{program(FOLDS)} {{epochs}}", "30d")
+    assert (plan.verdict, plan.marked_value) == ("unknown", None)
+    assert "does not change the run" in plan.reason
+
+
+def test_too_little_time_for_one_marked_epoch(program, planned):
+    plan, _ = on_a_card(planned, program(FOLDS), 1000, set={"EPOCHS": "{epochs}"})
+    assert (plan.fits_budget, plan.marked_value) == (False, None)
+    assert plan.smallest_budget_seconds == approx(2100, rel=0.02)
+
+
+def test_the_loaders_rate_on_another_machine(program, planned):
+    loop = "for epoch in range(3):\n    for x in DataLoader(Data(40, 50), 10): step(x)"
+    plan, _ = on_a_card(planned, program(loop), "1h", loader_rate=1)
+    assert plan.as_written_seconds == approx(3 * 40, abs=10)
+
+
+@pytest.mark.parametrize(
+    ("words", "options"),
+    [("{epochs} {steps}", {}), ("{epochs}", {"epochs": 3}), ("", {"loader_rate": 0})],
+)
+def test_wrong_usage(program, planned, words, options):
+    with pytest.raises(UsageError):
+        planned(f"{program(FOLDS)} {words}", "1h", **options)
