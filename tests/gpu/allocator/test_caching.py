@@ -153,6 +153,14 @@ def test_a_free_that_interrupts_an_allocation_happens_after_it() -> None:
     assert cuda.largest_free_block() == 20 * MIB
 
 
+def test_a_whole_model_can_be_collected_during_an_allocation() -> None:
+    cuda = allocator()
+    garbage = [cuda.malloc(512) for _ in range(3000)]
+    cuda.on_segment = lambda *_: [cuda.free(block) for block in garbage]
+    cuda.malloc(30 * MIB)
+    assert cuda.allocated == 30 * MIB
+
+
 def test_misuse_is_refused() -> None:
     cuda = allocator()
     block = cuda.malloc(1)

@@ -60,9 +60,9 @@ class CachingAllocator(SegmentCache):
             try:
                 return self._malloc(size, stream)
             finally:
+                while self._postponed:  # still busy, so a long list does not recurse
+                    self._free(self._postponed.pop(0))
                 self._busy = False
-                while self._postponed:
-                    self.free(self._postponed.pop(0))
 
     def free(self, block: Block) -> None:
         """Return `block` to the cache, once the streams recorded on it have caught up."""
@@ -74,9 +74,9 @@ class CachingAllocator(SegmentCache):
             try:
                 self._free(block)
             finally:
+                while self._postponed:  # still busy, so a long list does not recurse
+                    self._free(self._postponed.pop(0))
                 self._busy = False
-                while self._postponed:
-                    self.free(self._postponed.pop(0))
 
     def record_stream(self, block: Block, stream: int) -> None:
         """Note that `stream` uses `block`, so that a free has to wait for it."""
@@ -159,9 +159,9 @@ class CachingAllocator(SegmentCache):
             try:
                 yield True
             finally:
+                while self._postponed:  # still busy, so a long list does not recurse
+                    self._free(self._postponed.pop(0))
                 self._busy = False
-                while self._postponed:
-                    self.free(self._postponed.pop(0))
 
     def _malloc(self, requested: int, stream: int) -> Block:
         config = self.config
