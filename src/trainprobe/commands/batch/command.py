@@ -1,6 +1,5 @@
 """What is the largest batch that fits?"""
 
-import shlex
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,7 +22,7 @@ from trainprobe.records.results import Fit
 from trainprobe.records.trial import Target, Trial
 from trainprobe.records.world import World
 from trainprobe.runner.runner import Runner
-from trainprobe.runner.targets import command_line
+from trainprobe.runner.targets import command_line, shell_line
 from trainprobe.units import format_size, parse_fraction
 from trainprobe.worker.jobs.flags import job_flags
 
@@ -181,10 +180,7 @@ def _command(target: Target, world: World | None) -> str | None:
     if target.kind in ("job", "notebook"):
         return command_line(target)
     constants = ", ".join(f"{name} = {value}" for name, value in target.settings.items())
-    words = shlex.split(command_line(replace(target, settings={})))
-    launcher = ["python"] if world is None else ["torchrun", f"--nproc-per-node={world.nproc}"]
-    launcher += [f"--nnodes={world.nodes}"] if world and world.nodes > 1 else []
-    return shlex.join([*launcher, *words]) + (f"  # with {constants}" if constants else "")
+    return shell_line(target, world) + (f"  # with {constants}" if constants else "")
 
 
 def _objection(found: Search, size: int) -> str:

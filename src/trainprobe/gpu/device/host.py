@@ -66,9 +66,30 @@ def zeros(nbytes: int) -> Any:
         return torch.zeros(nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
     if sys.platform == "linux":  # unreserved, or a fork could be refused for want of memory
         pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    elif sys.platform == "win32":
+        pages = _sparse_pages(nbytes)
     else:
         pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
     return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+
+
+if sys.platform == "win32":
+
+    def _sparse_pages(nbytes: int) -> mmap.mmap:
+        """Windows commits anonymous and copied pages against the page file, but not a file's."""
+        import ctypes
+        import msvcrt
+        import tempfile
+
+        set_sparse = 0x900C4
+        with tempfile.TemporaryFile() as file:  # it lasts for as long as the mapping
+            handle, returned = (
+                ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())),
+                ctypes.c_ulong(),
+            )
+            control = ctypes.windll.kernel32.DeviceIoControl
+            control(handle, set_sparse, None, 0, None, 0, ctypes.byref(returned), None)
+            return mmap.mmap(file.fileno(), nbytes)
 
 
 def hollow(nbytes: int) -> Any:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
-from trainprobe.gpu.device import distributed, limits, replicas, several
 from trainprobe.gpu.compiler.regions import compiled_calls
+from trainprobe.gpu.device import distributed, limits, replicas, several
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.ledger import Ledger
 from trainprobe.gpu.device.switches import backend_switches
