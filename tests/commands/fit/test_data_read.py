@@ -1,0 +1,104 @@
+"""How much of a loader is read, and that what is left out hides nothing."""
+
+import pytest
+
+MIB = 1 << 20
+
+
+@pytest.mark.parametrize("usual", ["10", "10 + index % 7"])
+def test_one_rare_long_batch_is_found_and_run(program, usual):
+    fit = program(
+        f"""
+        data = Samples(500, rows=lambda index: 1 << 20 if index == 400 else {usual})
+        for x in DataLoader(data, 1, collate_fn=lambda samples: samples[0]):
+            step(x.cuda())
+    """,
+        thorough=True,
+    )
+    assert fit.verdict == "oom"
+
+
+def test_varying_batches_are_not_mistaken_for_growth(program):
+    fit = program("""
+        data = Samples(3000, rows=lambda index: 1000 + index)
+        for x in DataLoader(data, 1, collate_fn=lambda samples: samples[0]):
+            x = x.cuda()
+            step(x)
+    """)
+    assert (fit.verdict, fit.growth) == ("fits", [])
+
+
+@pytest.mark.parametrize(
+    "training",
+    ["for x in loader: step(x.cuda())", "for _ in range(2000): step(next(batches).cuda())"],
+)
+def test_a_loader_that_was_evaluated_first_still_trains_on_its_largest_batch(program, training):
+    fit = program(f"""
+        loader = DataLoader(Samples(2000, lambda index: 20_000 if index == 900 else 8))
+        with torch.no_grad():
+            for x in loader:
+                model[0](x[:, :8].cuda())
+        batches = iter(loader) if {"next" in training} else None
+        {training}
+    """)
+    assert fit.peak_allocated_bytes > 400 * MIB
+
+
+DATA = """
+    class Rows(Dataset):
+        size = 8
+        def __len__(self):
+            return 20 * 8
+        def __getitem__(self, index):
+            import time; began = time.process_time()
+            while time.process_time() < began + {seconds}: pass
+            return torch.zeros(1, 1).expand({rows}, 1), {length}
+    data = Rows()
+    loader = DataLoader(data, 8)
+    for epoch in range(6):
+        {each_epoch}
+        for x, length in loader:
+            step(batch({batch}))
+"""
+
+
+def data(rows="8", length="8", batch="x.size(1)", each_epoch="pass", seconds=0.001):
+    return DATA.format(**locals())
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        data(rows="self.size", each_epoch="data.size = 8 << 17 * (epoch == 4)"),
+        data(rows="self.size", each_epoch="Rows.size = 8 << 17 * (epoch == 4)"),
+        data(rows="SIZE", each_epoch="SIZE = 8 << 17 * (epoch == 4)"),
+        data(rows="8 << 17 * (index >= 120)"),
+        data(length="8 << 17 * (index == 130)", batch="int(length.max())"),
+    ],
+    ids=["attribute", "class", "global", "sorted", "values"],
+)
+def test_data_that_is_not_read_again_hides_nothing(program, body):
+    assert program(body).verdict == "oom"
+
+
+def test_slow_data_of_one_shape_is_not_all_read(program):
+    fit = program(data(seconds=0.003))
+    assert (fit.verdict, fit.complete, fit.updates) == ("fits", True, 120)
+    assert any("of 20 batches" in text for text in fit.assumptions)
+
+
+def test_slow_data_that_could_hide_more_leaves_the_answer_incomplete(program):
+    fit = program(data(seconds=0.02, batch="length.max()"))
+    assert (fit.verdict, fit.complete) == ("fits", False)
+    assert any("of 20 batches" in text for text in fit.incomplete_reasons)
+
+
+def test_a_stream_runs_to_its_end(program):
+    fit = program("""
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return (torch.zeros(1024) for _ in range(400))
+        for n, x in enumerate(DataLoader(Stream(), 4)):
+            step(x.cuda())
+    """)
+    assert (fit.verdict, fit.complete, fit.updates) == ("fits", True, 100)
