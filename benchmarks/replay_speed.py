@@ -1,6 +1,5 @@
 """What a replayed iteration costs, and whether the record of a run stays small."""
 
-import json
 import sys
 import time
 
@@ -37,14 +36,13 @@ def train(name: str, steps: int) -> None:
         torch.nn.functional.cross_entropy(scores, labels.cuda()).backward()
         optimizer.step()
     (first, began), (last, ended) = moments
-    print(json.dumps((ended - began) / (last - first)))
+    print((ended - began) / (last - first))
 
 
 def main() -> None:
     for name in ("resnet50", "bert"):
-        seconds = json.loads(
-            fit("--gpu", "a100-40gb", "--thorough", __file__, name, 3000)[2]["output"]
-        )
+        output = fit("--gpu", "a100-40gb", "--thorough", __file__, name, 3000)[2]["output"]
+        seconds = float(output.split()[-1])
         report(
             f"A replayed iteration of {name}",
             f"{seconds * 1e3:.2f} ms",
