@@ -184,3 +184,17 @@ def test_a_build_without_kernels_for_the_card(program):
     assert "has no kernels for the Tesla P100" in " ".join(
         program(THREE_STEPS, gpu="p100").warnings
     )
+
+
+@pytest.mark.parametrize(("kept", "expected"), [(0, "fits"), (1050, "tight")])
+def test_a_cache_that_would_give_way_is_not_tight(program, kept, expected):
+    body = f"""
+        kept = batch({kept} * 256)
+        for mebibytes in range(100, 600, 50):
+            batch(mebibytes * 256)
+            step(batch(8))
+    """
+    fit = program(body, memory="2GiB")
+    assert fit.peak_reserved_bytes - fit.peak_allocated_bytes > 50 * MIB
+    assert fit.verdict == expected
+    assert any("also ran with only" in text for text in fit.assumptions) == (expected == "fits")

@@ -86,6 +86,7 @@ def _assess_one(runner: Runner, trial: Trial, epochs: float | None) -> Assessmen
         roomy = replace(trial, capped=False, pace=trial.pace.to_reach(record.seconds))
         _, uncapped, _ = doubting.run(runner, roomy, "to learn how much it needs")
     fit = with_gaps(judge(trial, record, uncapped, length), doubts)
+    fit = doubting.with_less_room(runner, trial, record, fit)
     fit = doubting.at_both_ends(runner, trial, record, fit)
     record = uncapped if uncapped and fit.needed_bytes else record
     return Assessment(trial, machine.with_host(trial, fit, activity_of(record)), record)

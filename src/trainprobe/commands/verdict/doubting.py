@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from trainprobe.commands.verdict import error
 from trainprobe.commands.verdict.coverage import guessed_places
 from trainprobe.commands.verdict.judge import is_oom, judge
-from trainprobe.commands.verdict.ruling import with_gaps
+from trainprobe.commands.verdict.ruling import relieved, with_gaps
 from trainprobe.records.notices import Notice
 from trainprobe.records.record import Record, activity_of
 from trainprobe.records.results import Fit
@@ -12,6 +13,7 @@ from trainprobe.records.trial import Trial
 from trainprobe.runner.runner import Runner
 from trainprobe.units import format_size
 
+_MUCH_CACHE = 0.25  # of the card
 _RUN_UP = 3  # updates before a failure, from which nothing is skipped
 
 
@@ -48,6 +50,28 @@ def may_be_our_fault(trial: Trial, record: Record) -> bool:
     failed = record.ending in ("raised", "exited") and not is_oom(trial, record)
     activity = activity_of(record)
     return failed and not record.is_our_bug and bool(activity.shortened or activity.replayed)
+
+
+def with_less_room(runner: Runner, trial: Trial, record: Record, fit: Fit) -> Fit:
+    """Sizes that keep changing fill a card with cached blocks, which need not make it tight."""
+    activity, allocated = activity_of(record), fit.peak_allocated_bytes or 0
+    is_cache = (fit.peak_reserved_bytes or 0) - allocated > _MUCH_CACHE * activity.capacity
+    if fit.verdict != "tight" or not (trial.gpu and trial.capped and is_cache) or activity.cards:
+        return fit
+    less = activity.capacity - error.safe_margin(activity, allocated)
+    if less <= allocated:
+        return fit
+    smaller = replace(trial, memory_bytes=less)
+    again = runner.run(smaller, why="to see whether its cached memory gives way")
+    other, caught = judge(smaller, again), len(activity_of(again).failures)
+    has_run = other.verdict in ("fits", "tight") and (other.complete or not fit.complete)
+    if not has_run or caught > len(activity.failures):
+        return fit
+    text = (
+        "Much of the peak is cached blocks, which the allocator gives back when it must. "
+        f"The program also ran with only {format_size(less)}."
+    )
+    return relieved(fit, Notice("capacity", text))
 
 
 def at_both_ends(runner: Runner, trial: Trial, record: Record, fit: Fit) -> Fit:

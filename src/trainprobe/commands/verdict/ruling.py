@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from trainprobe.records.notices import kind_of
+from trainprobe.records.notices import Notice, kind_of
 from trainprobe.records.results import Fit
 
 Answer = TypeVar("Answer", bound=Fit)
@@ -28,6 +28,13 @@ def undecided(fit: Answer, reason: str) -> Answer:
 def outgrown(fit: Answer, reason: str = "") -> Answer:
     """What was run fits, but a run as long as the one asked about does not."""
     return replace(fit, verdict="oom", reason=reason) if fit.verdict == "fits" else fit
+
+
+def relieved(fit: Fit, why: Notice) -> Fit:
+    """Its cache fills the card, but would give way."""
+    low, high = fit.peak_device_range_bytes or (0, 0)
+    bounded = low, min(high, fit.capacity_bytes or high)
+    return replace(fit, verdict="fits", peak_device_range_bytes=bounded).assuming(why)
 
 
 def overrun(fit: Answer, reason: str, is_projected: bool) -> Answer:
