@@ -64,7 +64,7 @@ def ask(runner, script):
     [
         GENERATE.format(window=None, options="do_sample=True"),
         GENERATE.format(window=100, options=""),
-        GENERATE.format(window=None, options="cache_implementation='static'"),
+        GENERATE.format(window=None, options="cache_implementation='static', disable_compile=True"),
         BY_HAND.format(cached=True, stops=False),
         BY_HAND.format(cached=False, stops=False),
     ],

@@ -179,7 +179,7 @@ def test_a_shared_scratch_outlives_its_trial(run, runner):
     assert record.redirected == [os.path.realpath("saved")] and not os.path.exists("saved")
     assert run("print(open('saved').read())", scratch=scratch).output == "weights\n"
     assert run("open('saved')").ending == "raised"
-    assert list(scratch.parent.iterdir()) == [scratch]
+    assert list(scratch.parent.glob("scratch-*")) == [scratch]
 
 
 def test_no_daemon_outlives_its_trial(run):

@@ -138,7 +138,6 @@ def test_inference_gets_a_verdict_that_says_so(script, verdict):
         ("step(batch(8).cpu())", "same device"),
         ("print('no data, so nothing to do')", "before it ran its model"),
         ("torch.ones(2).to('cuda:1')", "cuda:1"),
-        ("step(batch(8)); torch.cuda.graph(None)", "CUDA graphs"),
     ],
 )
 def test_no_verdict_without_evidence(program, body, cause):

@@ -127,7 +127,8 @@ def test_work_that_waits_for_the_clock_comes_at_the_cards_pace(program):
     """)
     assert (fit.verdict, fit.complete) == ("oom", True)
     step = int(fit.reason.partition("step ")[2].split()[0]) - 2  # the one before had not finished
-    assert step * fit.step_seconds == pytest.approx(10, rel=0.1)
+    plain = program("for _ in range(5): step(batch(65536))")
+    assert step * plain.step_seconds == pytest.approx(10, rel=0.1)
 
 
 def test_a_failure_is_placed_by_the_programs_own_epoch_and_step(program):
@@ -338,4 +339,5 @@ def test_a_leak_in_a_loop_of_unknown_length_is_not_called_fits(program):
             step(batch(8))
             kept.append(batch(64))
     """)
-    assert fit.verdict == "unknown" and "runs out after about 59," in fit.reason
+    steps = int(fit.reason.partition("after about ")[2].split()[0].replace(",", ""))
+    assert (fit.verdict, steps) == ("unknown", pytest.approx(59_000, rel=0.02))

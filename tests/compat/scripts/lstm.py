@@ -31,7 +31,7 @@ def losses(text):
 
 
 model = Model().cuda()
-train, valid = (torch.randint(WORDS, (rows, 20)).cuda() for rows in (100_000, 10_000))
+train, valid = (torch.randint(WORDS, (rows, 20)).cuda() for rows in (100_000, 1_000))
 best = math.inf
 for epoch in range(40):
     model.train()

@@ -94,7 +94,7 @@ class Reader:
         self._readers, self._source, self._loader, self._start = readers, source, loader, start
         self._watcher, self._data = readers.watcher, source.data
         self._limit = self._watcher.pacer.pace.limit
-        self._given = self._read = 0
+        self._given = self._read = self._largest_until = 0
         self._seen = 0.0
         self._used = 0
         self._starting = 0.0
@@ -166,7 +166,7 @@ class Reader:
             self._is_uniform()  # so that the answer can say whether the rest matters
             return True
         if data.share == 1:
-            return not (data.varies or data.decides)
+            return self._readers.is_scanning or not (data.varies or data.decides)
         if (
             self._read
             and self._read == self._given
@@ -235,13 +235,15 @@ class Reader:
         clock, source = self._watcher.device.clock, self._source
         with clock.paused():
             if self._copies is None:
-                self._copies = itertools.chain(source.largest(), itertools.cycle(source.pool))
+                largest = source.largest()
+                self._copies = itertools.chain(largest, itertools.cycle(source.pool))
+                self._largest_until = self._given + len(largest)
                 source.look(self._loader)
             is_last = self._given + 1 == self._data.batches
             batch = source.copy(next(self._copies), self._loader if is_last else None)
             self._data.repeated += 1
             self._watcher.activity.replayed += 1
-            self._readers.has_repeated = True
+            self._readers.has_repeated = self._given + 1 >= self._largest_until
         if clock.pauses:
             return batch
         if not self._loader.num_workers:
