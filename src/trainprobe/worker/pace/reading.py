@@ -28,7 +28,8 @@ _FEWEST = 2
 _LOOK = 16  # repeated batches, from one look at the data set's state to the next
 _SOURCES = 32
 _AHEAD = 2  # batches that each worker prepares in advance
-_READS = ("item", "tolist", "numpy", "__index__", "__int__", "__bool__")
+# torch takes a tensor as a size without calling Python, so taking the longest counts as a read.
+_READS = ("item", "tolist", "numpy", "__index__", "__int__", "__bool__", "max")
 _now = time.perf_counter  # the real one
 
 
@@ -166,7 +167,9 @@ class Reader:
             self._is_uniform()  # so that the answer can say whether the rest matters
             return True
         if data.share == 1:
-            return self._readers.is_scanning or not (data.varies or data.decides)
+            # Once loops may be cut, the largest batches must come at once.
+            is_late = data.varies and self._watcher.pacer.budget.seconds() > self._limit
+            return is_late or not (data.varies or data.decides)
         if (
             self._read
             and self._read == self._given
