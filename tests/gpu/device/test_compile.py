@@ -1,15 +1,23 @@
 """Compiled code, through the real Inductor. Each distinct graph takes it about a second."""
 
+import functools
 import gc
+import logging
+import math
+import os
+import time
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from trainprobe.gpu.compiler import analyst, pieces, regions
+from trainprobe.gpu.timing.kernels import Setting
 from trainprobe.gpu.timing.predict import Lanes
+from trainprobe.gpu.timing.work import kernels_of
 
 MIB = 1 << 20
 ROWS, WIDTH = 1024, 256
@@ -130,6 +138,44 @@ def test_a_disabled_function_runs_between_graphs(called):
     assert called()[-3:] == ["fused", "abs", "fused"]
 
 
+@pytest.mark.parametrize(
+    ("act", "name"),
+    [
+        (lambda: print(end=""), "print"),
+        (lambda: logging.getLogger().debug("here"), "logging.getLogger"),
+        (lambda: time.time(), "time.time"),
+        (lambda: [math.sqrt(2), "a b".upper(), os.environ.get("HOME")], None),
+    ],
+)
+def test_a_call_that_dynamo_cannot_trace_breaks_the_graph(card, called, act, name):
+    def noisy(x):
+        x = chain(x)
+        act()
+        return chain(x)
+
+    torch.compile(noisy)(data())
+    assert called().count("fused") == (2 if name else 1)
+    assert any(f"it calls {name}" in text for text in card.assumptions) == bool(name)
+    assert any("Dynamo itself did not run" in text for text in card.assumptions)
+    torch.compile(noisy, fullgraph=True)(data())
+    assert any("fullgraph" in text for text in card.warnings) == bool(name)
+
+
+def test_a_break_in_a_loop_leaves_that_function_eager_and_compiles_what_it_calls(card, called):
+    @torch.compile
+    def looping(x):
+        for _ in range(2):
+            x = chain(x.abs())
+            print(end="")
+        return x.neg().sqrt()
+
+    x = data()
+    looping(x)
+    card.sequence.clear()
+    looping(x)
+    assert called() == ["abs", "fused", "abs", "fused", "neg", "sqrt"]
+
+
 def test_an_input_that_is_changed_in_place_keeps_its_history():
     x = data()
     y = x * 2
@@ -183,6 +229,52 @@ def test_checkpointing_keeps_only_the_input(card, is_inside):
     y.sum().backward()
     assert (size, card.doubts) == (SIZE, {})
     assert block.up.weight.grad is not None
+
+
+def test_selective_checkpointing_keeps_what_its_policy_names(card):
+    (block,), x = blocks(1, card), data()
+    products = functools.partial(
+        create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default]
+    )
+
+    def run(x):
+        return checkpoint(block, x, use_reentrant=False, context_fn=products)
+
+    size, y = kept(torch.compile(run), x)
+    y.sum().backward()
+    assert (size, card.doubts) == (SIZE + 2 * SIZE, {})  # the output, and the first product
+    assert block.up.weight.grad is not None
+
+
+def heads(length):
+    shape = (1, 8, length, 64)
+    return [torch.randn(shape, device="cuda", dtype=torch.half).requires_grad_() for _ in "qkv"]
+
+
+@pytest.mark.parametrize("length", [2048, 32768])
+def test_flex_attention_costs_the_blocks_that_its_mask_leaves(use, length):
+    card, (q, k, v) = use("a100-40gb"), heads(length)
+    documents = torch.arange(length, device="cuda") // (length // 4)
+
+    def flops(allowed):
+        mask = allowed and torch.compile(create_block_mask)(allowed, None, None, length, length)
+        card.sequence.clear()
+        torch.compile(flex_attention)(q, k, v, block_mask=mask).sum().backward()
+        calls = [card.operators[index] for index in card.sequence]
+        fused = [call for call in calls if "attention" in call.name]
+        return sum(kernels_of(call, Setting(card.gpu, {}))[0].flops for call in fused)
+
+    whole = flops(None)
+    assert flops(lambda b, h, q, k: q >= k) == pytest.approx(whole / 2, rel=0.1)
+    assert flops(lambda b, h, q, k: documents[q] == documents[k]) == pytest.approx(whole / 4, 0.1)
+    assert torch.cuda.max_memory_allocated() < 14 * q.nbytes
+    assert (k.grad.shape, card.doubts) == (k.shape, {})
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_stores_its_scores_unless_it_is_compiled():
+    torch.compile(chain)
+    assert peak(flex_attention, *heads(2048)) > 8 * 2048**2 * 4
 
 
 def test_the_memory_budget_is_honoured(card):

@@ -1,8 +1,10 @@
 """Follows a call of compiled code, and ends the graph wherever Dynamo would have to."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 
-from trainprobe.gpu.compiler import tape
+from trainprobe.gpu.compiler import breaks, tape
 from trainprobe.gpu.compiler.regions import Region
 from trainprobe.gpu.compiler.tape import Tape
 from trainprobe.gpu.device.backend import DEVICE
@@ -21,6 +23,7 @@ from trainprobe.gpu.nested import leaves
 _autograd: Any = torch._C._autograd
 _READS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_READING = "it needs a tensor's values for"
 _MASKS = (torch.bool, torch.uint8)
 # Operators and functions that deal with storages or with autograd itself.
 _UNTRACED = frozenset(("aten::set_", "aten::resize_", "aten::record_stream", "aten::is_set_to"))
@@ -31,6 +34,7 @@ _NEED_HISTORY = frozenset(
 
 class _Thread(threading.local):
     capture: "Capture | None" = None
+    regions = 0  # compiled calls that are running, whether or not they could be captured
 
 
 thread = _Thread()
@@ -48,15 +52,19 @@ class Capture:
         self._hooks = _forget, _refuse
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._root = sys._getframe()
         with _Functions(self), _Operators(self):
             self._start()
             try:
-                result = function(*args, **kwargs)
+                with breaks.watching(self._untraceable):
+                    result = function(*args, **kwargs)
             except BaseException:
                 self._stop()
                 with contextlib.suppress(torch.OutOfMemoryError):  # the first error matters
                     self._end(eagerly=True)
                 raise
+            finally:
+                del self._root  # or the frame would keep its own arguments alive
             self._stop()
         self._end()
         return result
@@ -72,6 +80,22 @@ class Capture:
             yield
         finally:
             self._start()
+
+    def give_up_loops(self) -> None:
+        """Dynamo itself breaks the graph here, and so leaves every loop around it to Python."""
+        for frame in filter(breaks.is_in_loop, breaks.callers(sys._getframe(), self._root)):
+            self.region.skip(frame.f_code)
+
+    def is_skipped(self) -> bool:
+        """Whether the running function is one of those."""
+        frames = breaks.callers(sys._getframe(), self._root) if self.region.skipped else []
+        return bool(frames) and frames[0].f_code in self.region.skipped
+
+    def _untraceable(self, name: str, caller: FrameType) -> None:
+        if thread.capture is self and breaks.callers(caller, self._root):
+            self.give_up_loops()
+            with self.outside(f"it calls {name}"):
+                self.region.note_refusal(name)
 
     @contextlib.contextmanager
     def checkpointed(self, policy: Callable[..., Any] | None) -> Iterator[None]:
@@ -94,6 +118,8 @@ class Capture:
                 pass
         reason, is_certain = _obstacle(op, args, tensors, target)
         if reason:
+            if reason.startswith(_READING) and not self.region.captures_reads():
+                self.give_up_loops()
             with self.outside(reason, is_certain):
                 is_differentiable = any(tensor.requires_grad for tensor in tensors)
                 if not (torch.is_grad_enabled() and is_differentiable and _is_repeatable(op)):
@@ -153,7 +179,7 @@ def _refuse(nothing: None) -> torch.Tensor:
 def _obstacle(op: Any, args: Any, tensors: list[Any], target: Any) -> tuple[str, bool]:
     """Why this operator cannot be in a graph, and whether that holds for Dynamo too."""
     name = op._schema.name
-    if op.namespace not in ("aten", "prim") or name in _UNTRACED:
+    if op.namespace not in ("aten", "prim", "trainprobe") or name in _UNTRACED:
         return f"it calls {name}", op.namespace == "c10d"
     is_copy = name == "aten::copy_" and args[0].is_cpu
     if is_copy or (target is not None and target.type == "cpu"):
@@ -162,7 +188,7 @@ def _obstacle(op: Any, args: Any, tensors: list[Any], target: Any) -> tuple[str,
         reads = any(index.dtype in _MASKS for index in tensors[1:])
     else:
         reads = any(tag in op.tags for tag in _READS)
-    return f"it needs a tensor's values for {name}" if reads else "", True
+    return f"{_READING} {name}" if reads else "", True
 
 
 def _is_repeatable(op: Any) -> bool:
@@ -208,7 +234,10 @@ class _Functions(TorchFunctionMode):
         if thread.capture is not self._capture or name == "__get__":
             return func(*args, **kwargs)
         tensors = leaves(torch.Tensor, (args, kwargs))
-        if name in _NEED_HISTORY and not all(tensor.is_cpu for tensor in tensors):
+        if name == "backward":
+            self._capture.give_up_loops()
+        needs_history = name in _NEED_HISTORY and not all(tensor.is_cpu for tensor in tensors)
+        if needs_history or self._capture.is_skipped():
             with self._capture.outside():
                 return func(*args, **kwargs)
         if kind := next(filter(None, map(_special_kind, tensors)), ""):

@@ -17,6 +17,7 @@ from trainprobe.gpu.compiler.capture import Capture, thread
 from trainprobe.gpu.compiler.regions import Region
 from trainprobe.gpu.device.backend import timed
 from trainprobe.gpu.device.card import card
+from trainprobe.gpu.libraries.stand_ins.flash_operator import Attention
 from trainprobe.gpu.nested import leaves
 
 # Dynamo stays out of most of torch's own helpers without ending the graph. It does end it here.
@@ -40,11 +41,12 @@ def _serve_compile() -> None:
             return functools.partial(compile, **options)
         if options.get("disable") or sys._getframe(1).f_globals.get("__name__") == flex.MODULE:
             return model  # flex_attention traces itself, which compiles nothing
-        card.compiles = True
-        region = Region(_name_of(model), _inductor_options(options))
+        region = Region(_name_of(model), _inductor_options(options), bool(options.get("fullgraph")))
         backend = options.get("backend") or "inductor"
         if isinstance(model, nn.Module) and not _objection(backend):
             analyst.expect_questions()  # libraries compile functions that may never be called
+        if inspect.ismethod(model) and model.__func__ is nn.Module.__call__:
+            return _compiled_call(model.__self__, region, backend)
         if not isinstance(model, nn.Module):
             return functools.wraps(model)(_compiled(model, region, backend))
         # Programs rely on the wrapper's class and on the names that it gives the weights.
@@ -77,10 +79,28 @@ def _compiled(function: Any, region: Region, backend: Any) -> Callable[..., Any]
     def run(*args: Any, **kwargs: Any) -> Any:
         if thread.capture or backend == "eager" or _is_switched_off():
             return function(*args, **kwargs)
-        if reason := _objection(backend):
-            region.note_eager(reason)
-            return function(*args, **kwargs)
-        return timed(Capture(region).run)(function, args, kwargs)  # compiled code runs no Python
+        thread.regions += 1
+        try:
+            if reason := _objection(backend):
+                region.note_eager(reason)
+                return function(*args, **kwargs)
+            return timed(Capture(region).run)(function, args, kwargs)  # it would run no Python
+        finally:
+            thread.regions -= 1
+
+    return run
+
+
+def _compiled_call(module: Any, region: Region, backend: Any) -> Callable[..., Any]:
+    """As transformers does for decoding. The graph goes inside the call, which may be skipped."""
+    inner = _compiled(module._call_impl, region, backend)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        before, vars(module)["_compiled_call_impl"] = module._compiled_call_impl, inner
+        try:
+            return module(*args, **kwargs)
+        finally:
+            vars(module)["_compiled_call_impl"] = before
 
     return run
 
@@ -138,7 +158,7 @@ def _follow_functions() -> None:
 
     def apply_outside(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         capture = thread.capture
-        if capture is None or cls.__module__.startswith(__package__):
+        if capture is None or cls is Attention or cls.__module__.startswith(__package__):
             return apply(cls, *args, **kwargs)
         if cls is checkpoint.CheckpointFunction:
             with capture.checkpointed(None):
@@ -170,6 +190,7 @@ def _follow_disabling() -> None:
     def set_eval_frame(callback: Any) -> Any:
         if thread.capture is None or not _breaks(sys._getframe(1).f_locals.get("fn")):
             return leave(callback)
+        thread.capture.give_up_loops()
         stack = contextlib.ExitStack()
         stack.enter_context(_outside())
         return stack
@@ -179,10 +200,11 @@ def _follow_disabling() -> None:
 
     def graph_break(*args: Any, **kwargs: Any) -> None:
         optimizer = sys._getframe(1).f_locals.get("self")
-        is_compiled = thread.capture is not None
-        with _outside():
-            if is_compiled and isinstance(optimizer, torch.optim.Optimizer):
-                _prepare(optimizer)
+        if capture := thread.capture:
+            capture.give_up_loops()
+            with capture.outside():
+                if isinstance(optimizer, torch.optim.Optimizer):
+                    _prepare(optimizer)
 
     frames.set_eval_frame, frames._maybe_set_eval_frame = set_eval_frame, restore
     torch._dynamo.graph_break = graph_break

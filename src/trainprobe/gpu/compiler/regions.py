@@ -3,6 +3,7 @@
 import importlib
 from collections import Counter
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -26,8 +27,10 @@ _plans: dict[str, Plan | str] = {}
 
 
 class Region:
-    def __init__(self, name: str, options: dict[str, Any]) -> None:
+    def __init__(self, name: str, options: dict[str, Any], is_whole: bool) -> None:
         self.name = name
+        self.skipped: set[CodeType] = set()  # functions whose own operators run eagerly
+        self._is_whole = is_whole  # fullgraph=True
         self._is_graphed = bool(options.pop("triton.cudagraphs", False))
         self._options = options
 
@@ -68,6 +71,25 @@ class Region:
             card.assume(f"The graph of compiled {place} breaks, because {reason}.")
         else:
             _doubt(f"part of compiled {place} was simulated eagerly, because {reason}")
+
+    def note_refusal(self, call: str) -> None:
+        if self._is_whole:
+            clause = f"the real compiler may refuse {self.name}, which calls {call}"
+            card.doubts[clause] = None
+            card.warn(f"With fullgraph=True, {clause}. Remove that call or that option.")
+
+    def skip(self, code: CodeType) -> None:
+        self.skipped.add(code)
+        card.assume(
+            f"In compiled {self.name}, the operators of {code.co_name}() itself run eagerly, "
+            "because the graph breaks inside its loop."
+        )
+
+    def captures_reads(self) -> bool:
+        """Whether Dynamo keeps a read of a value in the graph, although it cannot be kept here."""
+        config = torch._dynamo.config
+        is_asked = config.capture_scalar_outputs or config.capture_dynamic_output_shape_ops
+        return self._is_whole or is_asked
 
     def _settings(self) -> Settings:
         inductor = _changed("torch._inductor.config") | self._options
@@ -115,6 +137,10 @@ def _disclose(trace: Trace, key: str) -> None:
     card.assume(
         "Compiled code follows the buffers and kernels that this torch's Inductor plans for the "
         "card. The memory that autotuning borrows during the first call is left out."
+    )
+    card.assume(
+        "Dynamo itself did not run. Graph breaks were found where values are read and where calls "
+        "act outside torch. Any other that it makes would bring the real run closer to eager."
     )
     if key not in card.compiled:
         card.compiled[key] = outline(trace), len(trace.calls)

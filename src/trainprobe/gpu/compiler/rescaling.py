@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainprobe.gpu.compiler.programs import Compiled, Fused, Library, Named, Program, Reuse, Take
-from trainprobe.gpu.compiler.traces import Form, Trace
+from trainprobe.gpu.compiler.traces import Call, Form, Trace
 from trainprobe.gpu.nested import each
 
 _ALIGNMENT = 8  # elements, to which Inductor pads a product's operands
@@ -17,9 +17,19 @@ def rescaled(compiled: Compiled, old: Trace, new: Trace) -> Compiled | None:
     for before, after in zip(_sizes(old), _sizes(new), strict=True):
         if sizes.setdefault(before, after) != after or (after <= 1 and before != after):
             return None
-    scale = _Scale(sizes)
+    pairs = zip(old.calls, new.calls, strict=True)
+    scale = _Scale(sizes, {_options(a.args): _options(b.args) for a, b in pairs if _is_ours(a)})
     backward = compiled.backward and scale.program(compiled.backward)
     return compiled._replace(forward=scale.program(compiled.forward), backward=backward)
+
+
+def _is_ours(call: Call | Library) -> bool:
+    """A stand-in's operator, whose time depends on the numbers after its tensors."""
+    return call.operator.startswith("trainprobe::")
+
+
+def _options(args: Any) -> tuple[Any, ...]:
+    return tuple(each for each in args if isinstance(each, int | float))
 
 
 def _sizes(trace: Trace) -> Iterator[int]:
@@ -31,7 +41,8 @@ def _sizes(trace: Trace) -> Iterator[int]:
 
 
 class _Scale:
-    def __init__(self, sizes: dict[int, int]) -> None:
+    def __init__(self, sizes: dict[int, int], options: dict[Any, Any]) -> None:
+        self._options = options
         pairs = sorted(sizes.items(), key=lambda pair: pair[0] != pair[1])
         products = {a * b: c * d for a, c in pairs for b, d in pairs if a != c}
         padded = {a + -a % _ALIGNMENT: b + -b % _ALIGNMENT for a, b in pairs}
@@ -46,6 +57,8 @@ class _Scale:
             return part._replace(form=self._form(part.form))
         if isinstance(part, Library):
             args, kwargs = each(Form, self._form, (part.args, part.kwargs))
+            if _is_ours(part) and (options := self._options.get(_options(args))):
+                args = [*args[: -len(options)], *options]
             return part._replace(args=args, kwargs=kwargs)
         if isinstance(part, Fused):
             operands = tuple(map(self._form, part.operands))

@@ -61,7 +61,6 @@ class Card:
         self.on_read: Callable[[torch.Tensor], None] | None = None  # hears what the host reads
         self.on_wait: Callable[[], None] = lambda: None
         self.on_event: Callable[[], None] = lambda: None  # the clock is about to be read
-        self.compiles = False  # the program has called torch.compile
         self.compiled: dict[str, tuple[str, int]] = {}  # each graph's outline and length
         self.captured: list[int] | None = None  # calls taken while a CUDA graph is captured
         self.doubts: dict[str, None] = {}  # compiled code that was simulated eagerly

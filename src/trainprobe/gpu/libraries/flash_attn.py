@@ -12,6 +12,8 @@ from trainprobe.records.activity import Operator
 from trainprobe.units import round_up
 
 FORWARD, BACKWARD = "trainprobe::flash_attention", "trainprobe::flash_attention_backward"
+FLEX = 0  # the "version" of flex_attention's kernel, whose `left` is the keys that a query sees
+OVERHANG = 64  # keys that a query visits beyond those, because whole tiles are computed
 _TILE = 128
 
 
@@ -25,6 +27,10 @@ def _backward_shape(a: Arguments) -> Any:
     return tuple(a[name].new_empty(a[name].shape) for name in "qkv")
 
 
+def _is_flex(call: Operator) -> bool:
+    return call.arguments["version"] == FLEX
+
+
 def _sequences(call: Operator) -> int:
     starts = call.arguments["starts_q"]
     return max(starts.shape[0] - 1 if starts else call.arguments["q"].shape[0], 1)
@@ -36,6 +42,8 @@ def _backward_scratch(call: Operator) -> Scratch:
     tokens, heads, width = q.shape[-3:]
     packed = call.arguments["starts_q"] is not None
     rows = heads * (tokens + _TILE * count if packed else count * round_up(tokens, _TILE))
+    if _is_flex(call):  # it needs neither
+        return Scratch(workspaces=(4 * rows,))
     sizes = [4 * rows, 4 * rows * round_up(width, 32 if width <= 128 else 64)]
     if k.shape[-2] != heads:  # version 3 adds them up in fp32 instead
         sizes += [nbytes(k) * (heads // k.shape[-2] if call.arguments["version"] == 2 else 2)] * 2
@@ -54,7 +62,7 @@ def _time(call: Operator, setting: Setting) -> list[Kernel]:
     tiles = _sequences(call) * 64 if a["longest_q"] < 64 else queries
     passes, scores = (
         2.5 if backward else 1.0,
-        tiles * heads * min(seen + 64, round_up(int(keys), 64)),
+        tiles * heads * min(seen + OVERHANG, round_up(int(keys), 64)),
     )
     hopper = a["version"] == 3 and setting.gpu.capability[0] == 9
     kind = f"attention.{'cudnn' if hopper else 'flash'}{'_backward' * backward}"
@@ -104,6 +112,6 @@ def _backward_values(a: Arguments) -> Any:
     return gradients(forward, [a["q"], a["k"], a["v"]], [a["grad"]])
 
 
-register(f"{FORWARD} {BACKWARD}", time=_time, heavy=True)
+register(f"{FORWARD} {BACKWARD}", time=_time, heavy=True, opaque=_is_flex)
 register(FORWARD, shape=_shape, values=_values)
 register(BACKWARD, shape=_backward_shape, values=_backward_values, scratch=_backward_scratch)

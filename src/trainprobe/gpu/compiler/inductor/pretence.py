@@ -9,6 +9,7 @@ import torch
 
 from trainprobe.gpu.device import attention, backend, cuda_api
 from trainprobe.gpu.device.card import card
+from trainprobe.gpu.libraries.stand_ins import flash_operator
 from trainprobe.gpu.nested import leaves
 from trainprobe.records.gpu import Gpu
 
@@ -22,6 +23,7 @@ def install(gpu: Gpu) -> None:
     card.reset(gpu, gpu.memory_bytes, capped=False, real=False)
     backend.register("cuda")
     cuda_api.install()
+    flash_operator.operator()
     for name, function in cuda_api.all_functions().items():
         if name in vars(interface):
             setattr(interface, name, staticmethod(function))

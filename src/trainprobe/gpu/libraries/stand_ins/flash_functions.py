@@ -1,48 +1,15 @@
 """The public functions of FlashAttention 2 and 3, over one pair of operators."""
 
-import functools
 from typing import Any
 
 import torch
 from torch.nn.functional import pad
 
 from trainprobe.gpu.device.card import card
-from trainprobe.gpu.libraries.flash_attn import BACKWARD, FORWARD
+from trainprobe.gpu.libraries.stand_ins.flash_operator import operator
 
 Tensor = torch.Tensor
-_OPTIONS = (
-    "Tensor q, Tensor k, Tensor v, Tensor? starts_q, Tensor? starts_k, Tensor? slopes, "
-    "int longest_q, int longest_k, float dropout, float scale, int left, int right, float softcap, "
-    "int version"
-)
 _WIDEST_HEAD = 256
-
-
-@functools.cache
-def _operators() -> Any:
-    torch.library.define(FORWARD, f"({_OPTIONS}) -> (Tensor, Tensor, Tensor)")
-    schema = f"(Tensor grad, Tensor out, Tensor seed, {_OPTIONS}) -> (Tensor, Tensor, Tensor)"
-    torch.library.define(BACKWARD, schema)
-    return torch.ops.trainprobe
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, *given: Any) -> Any:
-        out, sums, seed = _operators().flash_attention(*given)
-        context.save_for_backward(sums, out, seed, *given[:6])
-        context.options = given[6:]
-        context.mark_non_differentiable(sums)
-        context.set_materialize_grads(False)
-        return out, sums
-
-    @staticmethod
-    def backward(context: Any, grad: Tensor, _: Any) -> Any:
-        grad = grad if grad.stride(-1) == 1 else grad.contiguous()
-        found = _operators().flash_attention_backward(
-            grad, *context.saved_tensors[1:], *context.options
-        )
-        return *found, *[None] * (3 + len(context.options))
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, version: int) -> None:
@@ -78,7 +45,7 @@ def _attend(version: int, a: dict[str, Any]) -> Any:
     scale = a["softmax_scale"] or q.shape[-1] ** -0.5
     if extra := -width % 8:
         q, k, v = (pad(t, (0, extra)) for t in (q, k, v))
-    out, sums = _Attention.apply(
+    out, sums, _ = operator()(
         q, k, v, a.get("cu_seqlens_q"), a.get("cu_seqlens_k"), a.get("alibi_slopes"),
         int(a.get("max_seqlen_q", q.shape[1])), int(a.get("max_seqlen_k", k.shape[1])),
         a.get("dropout_p", 0.0), scale, left, 0 if a["causal"] else right, a["softcap"] or 0.0,
