@@ -245,6 +245,19 @@ def test_several_ranks(both, wrap):
     assert_same(*both(HEAD, join, wrap, STEPS.format(before="pass", loss=PLAIN), nproc=2))
 
 
+def test_a_leaf_of_its_own_and_a_property_do_not_keep_a_model_from_being_skipped(runner, script):
+    def skipped(forward, before):
+        mode = "Wrapped.mode = property(lambda m: m.calls, lambda m, v: setattr(m, 'calls', v))"
+        steps = STEPS.format(before=before, loss=PLAIN)
+        (trial,) = Where("t4").trials(
+            make_target(script(HEAD, WRAPPED.format(forward), mode, steps))
+        )
+        return assess(runner, trial).activity.replayed
+
+    plain = skipped("return self.net(x.sin())", "pass")
+    assert skipped("return self.net(x.sin().requires_grad_())", "model.mode = 0") == plain
+
+
 def test_probabilities_stay_valid_and_a_saved_model_has_no_trace(both):
     skipping, _ = both("""
         import pickletools, pickle, torch

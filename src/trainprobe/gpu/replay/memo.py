@@ -167,7 +167,9 @@ class Recording:
         memo.saved_outputs = _saved_among(found)
         memo.saved_inputs = [i for i, t in enumerate(self._inputs) if _holders(t) > self._users[i]]
         memo.linked, leaves = gradients.reach(found, self._inputs, self._first_node)
-        memo.backward = backward_for(leaves)
+        # A leaf that the call made goes with its graph, as PEFT's does for checkpointing.
+        made = set(map(id, survivors))
+        memo.backward = backward_for([leaf for leaf in leaves if _block_id(leaf) not in made])
         memo.differentiable = [tensor.requires_grad for tensor in found]
         memo.blocks = [(each.requested, each.module) for each in survivors]
         memo.saved_bytes = sum(debts.rounded(each.requested) for each in survivors)
@@ -198,6 +200,11 @@ def context() -> tuple[Any, ...] | None:
         torch._C._get_cudnn_sdp_enabled(),
         *card.clock.switches().values(),
     )
+
+
+def _block_id(tensor: torch.Tensor) -> int | None:
+    held = is_plain(tensor) and buffer_of(tensor).held
+    return id(held[1]) if held else None
 
 
 def _holders(tensor: Any) -> int:

@@ -77,7 +77,7 @@ class Modules:
 
     def set_attribute(self, assign: Any, module: nn.Module, name: str, value: Any) -> None:
         owners = self._owners.get(id(module))
-        if owners and (old := vars(module).get(name, _MISSING)) is not value:
+        if owners and (old := _attribute(module, name)) is not value:
             self._changing(owners, module, name, old, value)
         assign(module, name, value)
 
@@ -193,6 +193,11 @@ class _Call:
             raise Unrepeatable
         earlier = self.entry.memo.backward if self.entry and not self.entry.is_derived else None
         return self.recording.memo(output, lambda found: study.backward_for(found, earlier), engine)
+
+
+def _attribute(module: nn.Module, name: str) -> Any:
+    is_property = isinstance(getattr(type(module), name, None), property)
+    return getattr(module, name, _MISSING) if is_property else vars(module).get(name, _MISSING)
 
 
 def _is_distributed() -> bool:
