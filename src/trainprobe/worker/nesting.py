@@ -38,7 +38,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 
 def first_tensor(value: Any) -> torch.Tensor | None:
-    return next(tensors_in(value), None)
+    return value if isinstance(value, torch.Tensor) else next(tensors_in(value), None)
 
 
 def mapped(change: Callable[[Any], Any], value: Any, is_leaf: IsLeaf = is_tensor) -> Any:

@@ -218,6 +218,19 @@ USES = {
         "\n  return loss",
         "looked(model(batch(rows)).scores.sum())",
     ),
+    "a late hook on a gradient": (
+        "def hooked(x):\n  if n == 50: x.register_hook(lambda g: g.repeat(40, 1).mean() * g)\n  return x",
+        "hooked(model(batch(rows)).scores).sum()",
+    ),
+    "a loss whose backward pass grows": (
+        "",
+        "model(batch(rows)).scores[:, None].expand(-1, 1 + 40 * (n == 50), -1)[0].sum()",
+    ),
+    "a weight outside the model": (
+        "scale = torch.ones((), device='cuda', requires_grad=True)\n"
+        "def checked(loss):\n  assert not n or scale.grad is not None\n  scale.grad = None\n  return loss",
+        "checked(model(batch(rows)).scores.sum() * scale)",
+    ),
 }
 
 

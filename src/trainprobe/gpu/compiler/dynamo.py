@@ -8,12 +8,8 @@ from torch._C._dynamo import eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.utils import counters
 
-_callback: Any = eval_frame.get_eval_frame_callback
-
-
-def is_watching() -> bool:
-    """Whether Dynamo would compile the next function that this thread calls."""
-    return _callback() is not None
+# None unless Dynamo would compile the next function that this thread calls.
+watcher: Callable[[], Any] = eval_frame.get_eval_frame_callback
 
 
 def leave_uncompiled(function: Callable[..., Any]) -> None:
@@ -27,6 +23,3 @@ def unwatched(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def has_compiled() -> bool:
     return bool(counters["stats"]["unique_graphs"])
-
-
-leave_uncompiled(is_watching)

@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ class _Guard(torch._C._acc.DeviceGuard):
 
 
 interrupted: list[BaseException] = []
-_now = time.perf_counter
+_now, _frame = time.perf_counter, sys._getframe
 _TYPE = _DeviceType.PrivateUse1
 _raise_if_pending = ctypes.pythonapi.PyErr_Occurred  # ctypes raises what is set after any call
 
@@ -84,7 +85,10 @@ class Busy:
     """The time that the simulator has spent in kernels, which is not the program's."""
 
     seconds = 0.0
-    since = 0.0  # when the kernel that is running began
+    # Of the kernel that is running:
+    since = 0.0
+    caller: FrameType | None = None
+    place: Any = None  # that its memory is put down to
 
 
 busy = Busy()
@@ -94,12 +98,13 @@ def timed(kernel: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         if busy.since:
             return kernel(*args, **kwargs)
-        busy.since = _now()
+        busy.since = began = _now()
+        busy.caller, busy.place = _frame().f_back, None
         try:
             return kernel(*args, **kwargs)
         finally:
-            busy.seconds += _now() - (busy.since or _now())  # another thread may have cleared it
-            busy.since = 0.0
+            busy.since, busy.caller, busy.place = 0.0, None, None
+            busy.seconds += _now() - began
 
     return run
 

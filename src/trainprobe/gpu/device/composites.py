@@ -11,8 +11,8 @@ aten = torch.ops.aten
 
 
 def install() -> None:
-    backend.replace_composite("softmax.int", _softmax(aten._softmax.default))
-    backend.replace_composite("log_softmax.int", _softmax(aten._log_softmax.default))
+    backend.replace_composite("softmax.int", _softmax(aten._softmax.default._op))
+    backend.replace_composite("log_softmax.int", _softmax(aten._log_softmax.default._op))
     for name in ("l1_loss", "kl_div"):
         backend.replace_composite(name, _loss(name))
     with_logits = "binary_cross_entropy_with_logits"

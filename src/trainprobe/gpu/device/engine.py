@@ -1,5 +1,7 @@
 """Autograd and the compiler, as they must run on the virtual GPU."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,24 +12,26 @@ from trainprobe.gpu.device.card import card
 
 
 def install() -> None:
-    _run_backward_in_place()
+    run = torch.autograd.graph._engine_run_backward
+    torch.autograd._engine_run_backward = functools.partial(_in_place, run)
     compiler.install()
 
 
-def _run_backward_in_place() -> None:
+def _in_place(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """One thread keeps allocations in a repeatable order, and lets errors reach the program."""
-    run = torch.autograd.graph._engine_run_backward
+    before, card.thread.in_backward = card.thread.in_backward, True
+    had_threads = torch._C._is_multithreading_enabled()
+    torch._C._set_multithreading_enabled(False)
+    try:
+        return run(*args, **kwargs)
+    except Exception:
+        if not backend.interrupted:
+            raise
+    finally:
+        card.thread.in_backward = before
+        torch._C._set_multithreading_enabled(had_threads)
+    raise backend.interrupted.pop()
 
-    def run_backward(*args: Any, **kwargs: Any) -> Any:
-        before, card.thread.in_backward = card.thread.in_backward, True
-        try:
-            with torch.autograd.set_multithreading_enabled(False):
-                return run(*args, **kwargs)
-        except Exception:
-            if not backend.interrupted:
-                raise
-        finally:
-            card.thread.in_backward = before
-        raise backend.interrupted.pop()
 
-    torch.autograd._engine_run_backward = run_backward
+# The engine itself, past whatever has been wrapped around torch's entry to it.
+run_backward = functools.partial(_in_place, torch.autograd.Variable._execution_engine.run_backward)

@@ -28,7 +28,10 @@ _VALUE_TAGS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 def execute(op: Op, *args: Any, **kwargs: Any) -> Any:
     if op.is_view:
         return on_cpu_kernel(op, *args, **kwargs)
-    known = plans.operation(op)
+    return run(plans.operation(op), args, kwargs)
+
+
+def run(known: Operation, args: Any, kwargs: Any) -> Any:
     for position in known.numbers:
         if position < len(args) and type(args[position]) in _NUMBERS:
             number = torch.tensor(args[position], device="cpu")
@@ -53,7 +56,7 @@ def execute(op: Op, *args: Any, **kwargs: Any) -> Any:
         plan = known.plans[key] = plans.make_plan(known, named, tensors, given, result)
     outputs = allocate(plan, tensors)
     recipes.record(plan, args, kwargs, tensors, outputs)
-    return _assemble(plan, tensors, outputs)
+    return outputs[0] if type(plan.result) is New else _assemble(plan, tensors, outputs)
 
 
 def resize(tensor: torch.Tensor, layout: Layout) -> None:
@@ -111,6 +114,8 @@ def _assemble(plan: CallPlan, tensors: list[torch.Tensor], outputs: list[torch.T
         return outputs[0]
     if type(result) is Given:
         return tensors[result.position]
+    if plan.returns_outputs:
+        return tuple(outputs)
 
     def fill(place: New | Given) -> torch.Tensor:
         return (outputs if isinstance(place, New) else tensors)[place.position]

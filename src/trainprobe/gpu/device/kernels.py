@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from trainprobe.gpu.device import backend, ends, selection, transfers, values
+from trainprobe.gpu.device import backend, ends, plans, selection, transfers, values
 from trainprobe.gpu.device.backend import KEY, implement, on_cpu_kernel
 from trainprobe.gpu.device.card import card
-from trainprobe.gpu.device.execute import execute, resize
+from trainprobe.gpu.device.execute import execute, resize, run
 from trainprobe.gpu.device.tensors import (
     Layout,
     buffer_of,
@@ -62,8 +62,13 @@ def _fused_operators() -> set[str]:
 
 def _deferred(name: str) -> Callable[..., Any]:
     """Looking up a thousand operators would slow the start, so each waits for its first call."""
-    find = functools.cache(lambda: backend.find(name))
-    return lambda *args, **kwargs: execute(find(), *args, **kwargs)
+    find = functools.cache(lambda: plans.operation(backend.find(name)))
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        known = find()
+        return execute(known.op, *args, **kwargs) if known.op.is_view else run(known, args, kwargs)
+
+    return kernel
 
 
 def _special_kernels() -> dict[str, Callable[..., Any]]:

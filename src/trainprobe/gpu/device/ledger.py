@@ -8,11 +8,13 @@ import torch
 
 from trainprobe.gpu.allocator.caching import Block, CachingAllocator, OutOfMemory
 from trainprobe.gpu.allocator.config import AllocatorConfig
+from trainprobe.gpu.device.backend import busy
 from trainprobe.records.activity import Allocation, Reading, Role, SegmentChange
 from trainprobe.records.site import Site
 from trainprobe.units import format_size
 
 Held = tuple[Block, Allocation]
+Place = tuple[Site | None, str]  # the program's line, and the module being called
 
 _MIB = 1 << 20
 
@@ -29,7 +31,7 @@ class Ledger:
         self.allocator.on_segment = self._note_segment
         self.allocations: list[Allocation] = []
         self.segments: list[SegmentChange] = []
-        self.where: Callable[[], tuple[Site | None, str]] = lambda: (None, "")
+        self.where: Callable[..., Place] = lambda frame=None: (None, "")
         self.on_failure: Callable[[int], None] = lambda tried: None
         self.configured = False
         self.tick = 0
@@ -37,7 +39,7 @@ class Ledger:
         # Levels count requested bytes, without the slack that depends on which block was free.
         self.held = 0
         self.owed = 0  # what the real run would hold beyond that, had no call been skipped
-        self.high = 0  # the most held since somebody last set this
+        self.high = 0  # the highest level since somebody last set this
         self.verified = 0  # the most held while nothing was owed
         self.highest = 0  # the same, with the levels that skipped calls would have reached
         self.review: Callable[[int], None] | None = None  # hears of a request above `highest`
@@ -49,10 +51,10 @@ class Ledger:
         # Apart from the allocator's own peaks, which the program may reset.
         self._peak_allocated = self._peak_reserved = 0
 
-    def take(self, size: int, stream: int, role: Role = "") -> Held:
+    def take(self, size: int, stream: int, role: Role = "", place: Place | None = None) -> Held:
         """Allocate, or raise as CUDA does."""
         try:
-            return self._take(size, stream, role)
+            return self._take(size, stream, role, place)
         except OutOfMemory as error:
             tried = error.tried
         self.fail(tried)
@@ -113,7 +115,7 @@ class Ledger:
             allocated + self.owed, reserved, *peaks, self.outside, held, estimate, skips, self.tick
         )
 
-    def _take(self, size: int, stream: int, role: Role) -> Held:
+    def _take(self, size: int, stream: int, role: Role, place: Place | None = None) -> Held:
         allocator, rounded = self.allocator, (size + 511) & -512
         if not self.configured:  # scripts set the variable at any time before their first tensor
             allocator.config = AllocatorConfig.from_environment(os.environ)
@@ -129,17 +131,17 @@ class Ledger:
             block = allocator.malloc(size, stream)
         self.tick += 1
         self.held = held = self.held + rounded
-        if held > self.high:
-            self.high = held
         if self.owed:
             self._reach(held + self.owed)
         else:
+            if held > self.high:
+                self.high = held
             if allocator.allocated > self._peak_allocated:
                 self._peak_allocated = allocator.allocated
             if held > self.verified:
                 self.verified, self._slack = held, allocator.allocated - held
                 self.highest = max(self.highest, held)
-        site, module = self.where()
+        site, module = place or busy.place or self._place()
         self.by_site[site] = self.by_site.get(site, 0) + rounded
         allocation = Allocation(
             block.size, size, block.address, stream, self.tick, site, module, None, role
@@ -147,7 +149,16 @@ class Ledger:
         self.allocations.append(allocation)
         return block, allocation
 
+    def _place(self) -> Place:
+        """Found once for each kernel, however many blocks it takes."""
+        place = self.where(busy.caller)
+        if busy.caller is not None:
+            busy.place = place
+        return place
+
     def _reach(self, level: int) -> None:
+        if level > self.high:
+            self.high = level
         if level > self._estimate:
             self._estimate = level
             self.highest = max(self.highest, level)

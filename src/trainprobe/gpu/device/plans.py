@@ -57,6 +57,7 @@ class CallPlan:
     needs_exact: bool  # it is not worth computing from guesses
     blends: bool  # it mixes floats in place, so that guesses give just another guess
     tensors_lead: bool  # its tensors are its first arguments, and none is in a list
+    returns_outputs: bool  # its result is the tuple of its new tensors
 
 
 @dataclass
@@ -191,6 +192,7 @@ def make_plan(
         rules.heavy or (rules.loss and scalar),
         rules.blends and all(tensor.is_floating_point() for tensor in tensors),
         sum(isinstance(value, _Tensor) for value in positional[: len(tensors)]) == len(tensors),
+        type(template) is tuple and [type(part) for part in template] == [New] * len(outputs),
     )
 
 

@@ -1,5 +1,6 @@
 """torch's tools that would go to the driver, or to C++ that knows only real devices."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -12,6 +13,7 @@ from trainprobe.gpu.device.disguise import translate
 
 def install() -> None:
     _profile_the_host_only()
+    _label_optimizers_only_for_a_profiler()
     _load_scripts_through_the_host()
     _let_lazy_parameters_move()
     subclasses.install()
@@ -27,6 +29,18 @@ def _profile_the_host_only() -> None:
         start(self, *args, **kwargs | {"use_device": None, "use_cpu": True})
 
     profile.__init__ = __init__
+
+
+def _label_optimizers_only_for_a_profiler() -> None:
+    """The two labels of each step would take a twentieth of a replayed one."""
+    unlabelled = contextlib.nullcontext()
+
+    def new(cls: type, name: str = "", *args: Any, **kwargs: Any) -> Any:
+        is_idle = name.startswith("Optimizer.") and not torch.autograd._profiler_enabled()
+        return unlabelled if is_idle else object.__new__(cls)
+
+    label: Any = torch.autograd.profiler.record_function
+    label.__new__ = staticmethod(new)
 
 
 def _load_scripts_through_the_host() -> None:

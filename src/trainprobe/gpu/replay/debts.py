@@ -10,8 +10,8 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
-from itertools import repeat, starmap
-from operator import attrgetter, is_, is_not
+from itertools import starmap
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ Block = tuple[int, str]  # its requested size, and the module that asked for it
 
 _grad = attrgetter("grad")
 _set_grad = vars(torch._C.TensorBase)["grad"].__set__
+_use_count = torch._C._storage_Use_Count
 _OURS = 2  # references to a spare: the list's, and that of the call that counts them
 _saved: "weakref.WeakSet[Saved]" = weakref.WeakSet()
 _spares: "weakref.WeakSet[Spares]" = weakref.WeakSet()
@@ -36,7 +37,7 @@ def rounded(size: int) -> int:
 
 def users(tensor: torch.Tensor) -> int:
     """How many tensors share its storage."""
-    return torch._C._storage_Use_Count(storage_of(tensor)._cdata) - 1
+    return _use_count(storage_of(tensor)._cdata) - 1
 
 
 def refresh() -> None:
@@ -77,20 +78,16 @@ class Saved:
     def __init__(self, blocks: list[Block], nbytes: int, share: float) -> None:
         self._blocks, self._share = blocks, share
         self._site = card.ledger.where()[0]
-        self._owed = int(nbytes * share)
+        self.nbytes = self._owed = int(nbytes * share)
         self._held: list[Held] = []
         _owe(self._owed, self._site)
         _saved.add(self)
 
     def take(self) -> None:
         self.release()
-        ledger, where = card.ledger, card.ledger.where
-        try:
-            for size, module in self._blocks:
-                ledger.where = lambda: (self._site, module)  # noqa: B023
-                self._held.append(ledger.take(max(int(size * self._share), 1), 0, "activations"))
-        finally:
-            ledger.where = where
+        for size, module in self._blocks:
+            size = max(int(size * self._share), 1)
+            self._held.append(card.ledger.take(size, 0, "activations", (self._site, module)))
 
     def release(self) -> None:
         if self._owed:
@@ -114,6 +111,7 @@ class Spares:
         owned = (i for i in range(len(self._grads)) if self._is_newer(i, since))
         self._users = {position: users(self._stored(position)) for position in owned}
         self._ends = [*self._users][:1] + [*self._users][-1:]
+        self._end_storages = self._storages()
         self._attached: list[bool] = []  # empty when all are
         self._loose: tuple[object, int] = None, 0  # the bytes of those cleared, when last counted
         self._site = card.ledger.where()[0]
@@ -127,8 +125,8 @@ class Spares:
         return bool(self._attached)
 
     def look(self) -> None:
-        if self._is_all_cleared and self._weights[0].grad is None is self._weights[-1].grad:
-            return  # only a backward pass gives them back, and it looks again
+        if self._stay_cleared():
+            return
         attached = list(map(is_, map(_grad, self._weights), self._grads))
         self._is_all_cleared = bool(attached) and not any(attached)
         self._attached = [] if all(attached) else attached
@@ -153,7 +151,7 @@ class Spares:
         if self._holders() != (_OURS * len(self._grads), *map(self._users.get, self._ends)):
             self._replace_shared()
         pairs: Iterable[tuple[Any, Any]] = zip(self._weights, self._grads, strict=True)
-        if any(map(is_not, map(_grad, self._weights), repeat(None))):
+        if not self._stay_cleared():
             pairs = [(weight, grad) for weight, grad in pairs if weight.grad is None]
         deque(starmap(_set_grad, pairs), maxlen=0)
         self._attached, self._is_all_cleared = [], False
@@ -166,6 +164,10 @@ class Spares:
     def __del__(self) -> None:
         self._owe(0)
 
+    def _stay_cleared(self) -> bool:
+        """Only a backward pass gives them back, and it looks again."""
+        return self._is_all_cleared and self._weights[0].grad is None is self._weights[-1].grad
+
     def _owe(self, nbytes: int) -> None:
         if nbytes != self._owed:
             _owe(nbytes - self._owed, self._site)
@@ -174,6 +176,9 @@ class Spares:
     def _stored(self, position: int) -> Any:
         return getattr(self._grads[position], "_local_tensor", self._grads[position])
 
+    def _storages(self) -> list[Any]:
+        return [storage_of(self._stored(position)) for position in self._ends]
+
     def _is_newer(self, position: int, tick: int) -> bool:
         tensor = self._stored(position)
         held = buffer_of(tensor).held if is_virtual(tensor) else None
@@ -181,7 +186,7 @@ class Spares:
 
     def _holders(self) -> tuple[int, ...]:
         """Changes when the program takes hold of them, or of views of the first or the last."""
-        views = (users(self._stored(position)) for position in self._ends)
+        views = [_use_count(storage._cdata) - 1 for storage in self._end_storages]
         return sum(map(sys.getrefcount, self._grads)), *views
 
     def _is_shared(self, position: int) -> bool:
@@ -202,4 +207,4 @@ class Spares:
                 self._grads[position] = torch.empty_like(self._grads[position])
                 self._users[position] = users(self._stored(position))
                 values.forget(self._stored(position))
-        self._loose = None, 0
+        self._loose, self._end_storages = (None, 0), self._storages()

@@ -15,6 +15,8 @@ from trainprobe.gpu.replay.debts import Saved, Spares
 from trainprobe.gpu.replay.templates import Unrepeatable
 from trainprobe.gpu.replay.work import Meter, Work
 
+_apply = vars(torch._C._FunctionBase)["apply"]
+
 
 @dataclass(eq=False)
 class Weights:
@@ -50,6 +52,7 @@ class Engine:
     def __init__(self, on_surprise: Callable[[], NoReturn]) -> None:
         self.on_surprise = on_surprise
         self.is_running = False
+        self.is_dry = False  # the pass is accounted for as a whole, and has no gradients
         self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()  # recorded, and not yet passed
         self._current: tuple[Graph, Meter, bool] | None = None
         self._reached: dict[Weights, bool] = {}  # with whether their gradients were cleared
@@ -167,6 +170,18 @@ class Skip:
     memory: float  # its shares of the recorded call's
     time: float
 
+    def form(self) -> tuple[Any, ...] | None:
+        """What its backward pass would now do, if that has been seen."""
+        spares = self.backward.weights.spares
+        if spares is None or (work := self.backward.works.get(spares.are_cleared)) is None:
+            return None
+        return work.index(self.time), work.rise, self.memory, self.saved and self.saved.nbytes
+
+
+def apply(function: Any, *args: Any) -> Any:
+    """`function.apply`, without its layers in Python."""
+    return _apply.__get__(None, function)(*args)
+
 
 class SkippedCall(torch.autograd.Function):
     """`anchor` stands for the weights: a node for each would cost more than the rest."""
@@ -190,14 +205,15 @@ class SkippedCall(torch.autograd.Function):
         known, spares = skip.backward, skip.backward.weights.spares
         if not (skip.engine.is_running and known.works and spares) or torch.is_grad_enabled():
             skip.engine.on_surprise()
-        skip.engine.leave()
-        if (work := known.works.get(spares.are_cleared)) is None:
-            work, known.is_due = known.works[not spares.are_cleared], True
-        work.skip(skip.memory, skip.time)
+        if not skip.engine.is_dry:
+            skip.engine.leave()
+            if (work := known.works.get(spares.are_cleared)) is None:
+                work, known.is_due = known.works[not spares.are_cleared], True
+            work.skip(skip.memory, skip.time)
         if skip.saved and not torch._C._autograd._get_current_graph_task_keep_graph():
             skip.saved.release()
         spares.attach()
-        return None, None, *map(_unknown, ctx.layouts)
+        return None, None, *[None if skip.engine.is_dry else _unknown(each) for each in ctx.layouts]
 
 
 def _unknown(like: Layout) -> torch.Tensor:

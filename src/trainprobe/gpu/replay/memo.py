@@ -83,7 +83,8 @@ class Memo:
                 self.memory,
                 self.time,
             )
-            made = SkippedCall.apply(skip, _anchor(), *[inputs[i] for i in self.linked])
+            linked = [inputs[position] for position in self.linked]
+            made = gradients.apply(SkippedCall, skip, _anchor(), *linked)
         return self.outputs.build(made, _Both(inputs, own))
 
 

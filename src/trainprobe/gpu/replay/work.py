@@ -31,14 +31,14 @@ class Work:
 
 
 class Meter:
-    """Measures from its making until `stop`. Nothing may be owed in between."""
+    """Measures from its making until `stop`."""
 
     def __init__(self) -> None:
         ledger = card.ledger
         self.tick = ledger.tick
         self._sequence, self._first = card.sequence, len(card.sequence)
         self._allocations, self._born = ledger.allocations, len(ledger.allocations)
-        self._level = ledger.high = ledger.held
+        self._level = ledger.high = ledger.held + ledger.owed
 
     @property
     def is_whole(self) -> bool:

@@ -12,7 +12,7 @@ from trainprobe.records.activity import Activity, Allocation, Reading, Role
 from trainprobe.records.site import Site
 from trainprobe.worker.devices.clock import Clock
 
-Where = Callable[[], tuple[Site | None, str]]
+Where = Callable[..., tuple[Site | None, str]]
 
 
 class Device(ABC):

@@ -31,16 +31,19 @@ class PredictedClock(Clock):
         return self._progress.host
 
     def tick(self) -> None:
-        now, calls = _outside_kernels(), card.taken + len(card.sequence)
-        if not (self.pauses or self._is_aside):
-            own = now - self._mark - (calls - self._calls) * _CROSSING
+        calls, is_running = card.taken + len(card.sequence), not (self.pauses or self._is_aside)
+        if is_running:
+            own = _outside_kernels() - self._mark - (calls - self._calls) * _CROSSING
             if own > 0:
                 self.spend(own, self.host_slot)
         if calls != self._calls:
             self._progress.follow(card.sequence)
             self._count(PREDICTED + self.slot)
-            now = _outside_kernels()
-        self._mark, self._calls = now, calls
+            self._calls = calls
+        if is_running:
+            self._mark = _outside_kernels()
+
+    stop = tick
 
     @property
     def host_slot(self) -> int:
@@ -52,8 +55,9 @@ class PredictedClock(Clock):
         self._mark = _outside_kernels()
 
     def set_aside(self, is_device_work: bool) -> None:
-        self.tick()
-        self._is_aside = is_device_work
+        if is_device_work != self._is_aside:
+            self.tick()
+            self._is_aside, self._mark = is_device_work, _outside_kernels()
 
     def spend(self, seconds: float, slot: int) -> None:
         self._progress.host += seconds

@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from trainprobe.gpu import modes
 from trainprobe.gpu.compiler import dynamo
 from trainprobe.worker.hooks.listener import Listener
 from trainprobe.worker.hooks.places import Places
@@ -25,7 +26,6 @@ from trainprobe.worker.nesting import first_tensor
 AroundModel = Callable[[nn.Module, Callable[[], Any]], Any]
 
 _now = time.perf_counter  # the real one
-_is_tracing = torch.jit.is_tracing  # the tracer would record what listeners ask of tensors
 _MOVES = ("to", "cuda", "xpu", "to_empty", "half", "bfloat16", "float")
 
 
@@ -40,18 +40,19 @@ class Hooks:
         self.places = Places()
         self.thread = _Thread()
         self.around_models: list[AroundModel] = []  # the last is the outermost
-        # Given the original, runs a module or an optimizer's step, or stands in for it.
+        # Given the original, runs a module, a step or a backward pass, or stands in for it.
         self.run_module: Callable[..., Any] = lambda call, module, args, kwargs: call(
             module, *args, **kwargs
         )
         self.run_step: Callable[..., Any] = lambda step, *args, **kwargs: step(*args, **kwargs)
+        self.run_backward: Callable[..., Any] = lambda run, *args, **kwargs: run(*args, **kwargs)
         self.backwards = 0
         self.in_backward = 0
         self.overhead = 0.0  # seconds spent in listeners
         self._methods: dict[str, list[Callable[..., None]]] = {}
         self._on_error = on_error
         self._threads = threads  # whether models that other threads call count too
-        self._pid = os.getpid()
+        self._is_child = False
         self._undo: list[Callable[[], Any]] = []
         self._stepping: set[int] = set()
         self._steps = 0
@@ -65,6 +66,8 @@ class Hooks:
                     self._methods.setdefault(event, []).append(getattr(listener, event))
 
     def install(self) -> None:
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_is_child", True))
         self.replace(nn.Module, "__call__", self._call)
         self.replace(torch.autograd, "backward", self._backward)
         self.replace(torch.amp.GradScaler, "scale", self._scale)
@@ -91,7 +94,7 @@ class Hooks:
         def replacement(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return original(*args, **kwargs)
-            if dynamo.is_watching():  # between two graphs, where a module's call must be compiled
+            if dynamo.watcher() is not None:  # between two graphs, where calls must be compiled
                 return (original if is_of_module else unwatched)(*args, **kwargs)
             if self._is_deaf():
                 return original(*args, **kwargs)
@@ -121,13 +124,15 @@ class Hooks:
         if not (methods := self._methods.get(event)):
             return
         began, self.thread.busy = _now(), True
+        had_gradients = torch.is_grad_enabled()
+        modes.set_grad_enabled(False)
         try:
-            with torch.set_grad_enabled(False):
-                for method in methods:
-                    method(*details)
+            for method in methods:
+                method(*details)
         except Exception as error:
             self._on_error(error)
         finally:
+            modes.set_grad_enabled(had_gradients)
             self.thread.busy = False
             self.overhead += _now() - began
 
@@ -142,7 +147,8 @@ class Hooks:
         self._undo.append(lambda: setattr(optimizer, "profile_hook_step", staticmethod(with_hooks)))
 
     def _is_deaf(self) -> bool:
-        return self.thread.busy or os.getpid() != self._pid or _is_tracing()
+        """The tracer would record what listeners ask of tensors."""
+        return self.thread.busy or self._is_child or modes.is_tracing()
 
     def _call(self, call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self._threads and threading.current_thread() is not threading.main_thread():
@@ -182,12 +188,12 @@ class Hooks:
         if self.in_backward:  # reentrant checkpointing
             return backward(tensors, *args, **kwargs)
         unscaled, self._unscaled = self._unscaled, None
-        self.emit("backward_began", first_tensor([unscaled, tensors]))
+        self.emit("backward_began", first_tensor(tensors if unscaled is None else unscaled))
         del unscaled  # or it would count towards the peak
         ending = "backward_failed"
         self.in_backward += 1
         try:
-            backward(tensors, *args, **kwargs)
+            self.run_backward(backward, tensors, *args, **kwargs)
             self.backwards += 1
             ending = "backward_ended"
         finally:

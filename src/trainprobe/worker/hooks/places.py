@@ -5,7 +5,7 @@ import sys
 import threading
 import traceback
 import weakref
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -34,13 +34,16 @@ class Places:
         self._sites: dict[object, Site] = {}
         self._names: dict[int, str] = {}
 
-    def here(self) -> tuple[Site | None, str]:
+    def here(self, frame: FrameType | None = None) -> tuple[Site | None, str]:
         """For an allocation. Under a trainer library, all are on one line of the user's."""
         names = self.calls.names
-        return self._stacked() if self.stacks else self.site(True), names[-1] if names else ""
+        return self._stacked() if self.stacks else self.site(True, frame), names[
+            -1
+        ] if names else ""
 
-    def site(self, within: bool = False) -> Site | None:
-        frame: Any = sys._getframe(1)
+    def site(self, within: bool = False, frame: Any = None) -> Site | None:
+        """Giving a frame spares the walk up to it."""
+        frame = frame or sys._getframe(1)
         files, library = self._files, None
         while frame is not None:
             name = frame.f_code.co_filename  # not the code itself, whose hash is slow

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from trainprobe.gpu.replay.gradients import Engine
+from trainprobe.gpu.replay.passes import Passes, hooking
 from trainprobe.worker.hooks.listener import Listener
 from trainprobe.worker.observe.watcher import Watcher
 from trainprobe.worker.pace.replay.modules import Modules
@@ -35,6 +36,9 @@ def install(watcher: Watcher) -> None:
 
     hooks.listen(Following())
     hooks.run_module, hooks.run_step = modules.run, updates.step
+    hooks.run_backward = Passes(engine).run
+    for name in ("register_hook", "retain_grad"):
+        hooks.replace(torch.Tensor, name, hooking)
     hooks.replace(nn.Module, "__setattr__", modules.set_attribute)
     for name in ("__delattr__", "add_module", "register_parameter", "register_buffer"):
         hooks.replace(nn.Module, name, modules.restructure)

@@ -61,7 +61,9 @@ class Family:
         if before is not None and agrees and not before.is_derived:
             entry.needed, entry.until_check = max(before.needed - 1, 0), before.until_check
             if before.skips >= before.until_check:
-                most = _SKIPS_FOR_EACH_OPERATOR * (len(memo.work.calls) + 32)
+                most = _SKIPS_FOR_EACH_OPERATOR * (
+                    len(memo.work.calls) + 2 * len(memo.written) + 32
+                )
                 entry.until_check = min(4 * before.until_check, most)
         others = [each for each in self.entries.pop(sizes, []) if each is not before]
         self.entries[sizes] = [*others[1 - _VARIANTS :], entry]
