@@ -77,7 +77,7 @@ class Modules:
 
     def set_attribute(self, assign: Any, module: nn.Module, name: str, value: Any) -> None:
         owners = self._owners.get(id(module))
-        if owners and (old := _attribute(module, name)) is not value:
+        if owners and (old := vars(module).get(name, _MISSING)) is not value:
             self._changing(owners, module, name, old, value)
         assign(module, name, value)
 
@@ -98,6 +98,8 @@ class Modules:
         return set(filter(None, found))
 
     def _changing(self, owners: Any, module: nn.Module, name: str, old: Any, value: Any) -> None:
+        if isinstance(getattr(type(module), name, None), property):  # its setter's work is seen
+            return
         registered = vars(module)["_parameters"].get(name, vars(module)["_buffers"].get(name))
         if value is registered and value is not None:  # as in `self.count += 1`
             return
@@ -193,11 +195,6 @@ class _Call:
             raise Unrepeatable
         earlier = self.entry.memo.backward if self.entry and not self.entry.is_derived else None
         return self.recording.memo(output, lambda found: study.backward_for(found, earlier), engine)
-
-
-def _attribute(module: nn.Module, name: str) -> Any:
-    is_property = isinstance(getattr(type(module), name, None), property)
-    return getattr(module, name, _MISSING) if is_property else vars(module).get(name, _MISSING)
 
 
 def _is_distributed() -> bool:
