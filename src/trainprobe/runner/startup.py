@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -11,6 +12,7 @@ from trainprobe.runner.environment import worker_environment
 from trainprobe.runner.runner import can_fork
 from trainprobe.worker.preload import plan_imports, preload
 from trainprobe.worker.processes import python_command
+from trainprobe.worker.queueing import RunQueue
 
 _ALWAYS = ("import torch", "import torch._dynamo")
 _PATIENCE = 300
@@ -24,6 +26,7 @@ def import_seconds(trial: Trial) -> float:
 
 def main(*statements: str) -> None:
     preload(list(statements))
+    print(f"queued={RunQueue().seconds():f}")
 
 
 @functools.cache
@@ -31,7 +34,7 @@ def _timed(statements: tuple[str, ...]) -> float:
     with tempfile.TemporaryDirectory(prefix="trainprobe-") as folder:
         began = time.perf_counter()
         try:
-            subprocess.run(
+            run = subprocess.run(
                 python_command(__name__, *statements),
                 cwd=folder,
                 env=worker_environment(None, os.environ),
@@ -41,4 +44,5 @@ def _timed(statements: tuple[str, ...]) -> float:
             )
         except subprocess.TimeoutExpired:
             return _PATIENCE
-        return time.perf_counter() - began
+        queued = re.search(rb"queued=([\d.]+)", run.stdout)  # behind other processes
+        return time.perf_counter() - began - (float(queued[1]) if queued else 0)
