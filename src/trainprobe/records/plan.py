@@ -52,7 +52,10 @@ class Plan(Fit):
     as_written_fits: bool | None = None  # None also where the budget lies within its range
     as_written_reason: str = ""  # where it would be cut off, or why its time is not known
     marked_value: int | None = None  # for {epochs} or {steps}
-    gpu_only_seconds: float | None = None  # of total_seconds, in training and validation
+    counted_loop: str = ""  # whose iterations `epochs` counts, where another could be meant
+    gpu_only_seconds: float | None = (
+        None  # of total_seconds, the device's in training and validation
+    )
     cost: float | None = None  # of total_seconds, in the currency of --price
     settings: dict[str, int] = field(default_factory=dict)
     command_line: str = ""  # the target, with its marks filled in
@@ -72,3 +75,4 @@ class Rank:
     time_rank: int = 0  # from 1
     cost_rank: int | None = None
     world_size: int | None = None
+    marked_value: int | None = None

@@ -76,6 +76,7 @@ def program(clocked):
 def planned(runner, monkeypatch):
     """Plans with the shared runner, and without timing the imports again."""
     monkeypatch.setattr(candidates, "import_seconds", lambda trial: 0.0)
+    monkeypatch.setattr(command, "slowdown", lambda: 1.0)
     monkeypatch.setattr(command, "TIMING", TimingOptions(0.1, 0.1))
 
     def run(target, budget, *, gpu=None, **options):

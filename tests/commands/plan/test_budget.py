@@ -11,7 +11,7 @@ from trainprobe.units import format_duration, parse_duration
 
 times = st.floats(1e-4, 100).map(lambda seconds: Seconds(seconds / 2, seconds, seconds * 1.3))
 parts = times.map(lambda seconds: Parts(training=seconds))
-schedules = st.builds(Schedule, times, parts, parts, times, st.integers(1, 512))
+schedules = st.builds(Schedule, parts, parts, parts, st.integers(1, 512))
 counts = st.integers(1, 10_000)
 quick = settings(derandomize=True, deadline=None, database=None)
 

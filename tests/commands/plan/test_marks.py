@@ -4,6 +4,7 @@ import pytest
 from pytest import approx
 
 from trainprobe import UsageError
+from trainprobe.commands.plan import command
 
 FOLDS = """
 EPOCHS = 10
@@ -18,7 +19,7 @@ ROLLOUTS = """
 for iteration in range(int(sys.argv[1]) // 2048):
     spend(1000)
     for epoch in range(2):
-        for x in torch.ones(3, 8, 4):
+        for x in torch.ones(24, 4).split(8):
             step(x)
 """
 
@@ -45,12 +46,52 @@ def test_rollouts_are_counted_by_the_outermost_loop(program, planned):
     plan, report = on_a_card(planned, f"{program(ROLLOUTS)} {2048 * 100}", 30_000)
     assert (plan.epochs, plan.as_written_seconds) == (28, approx(100_000, rel=0.01))
     assert "cut off" in report and any("{epochs}" in text for text in plan.warnings)
+    assert "28 iterations of the loop at train.py" in report and "EPOCHS = " not in report
 
 
 def test_steps_that_the_program_divides_up(program, planned):
     plan, _ = on_a_card(planned, f"{program(ROLLOUTS)} :steps:", 30_000)
     assert 26 <= plan.marked_value // 2048 <= 28
     assert plan.total_seconds == approx(plan.marked_value // 2048 * 1000, rel=0.01)
+
+
+def test_an_earlier_stage_is_not_start_up(program, planned):
+    stage = "for epoch in range({}):\n    for x in DataLoader(Data(40), 10): step(x); spend({})\n"
+    plan, _ = on_a_card(planned, program(stage.format(2, 100), stage.format(8, 1000)), 100_000)
+    assert (plan.epochs, plan.as_written_seconds) == (23, approx(32_800, rel=0.01))
+    assert plan.parts_seconds["startup"] < 100 and "epochs" not in plan.settings
+
+
+def test_a_length_and_a_batch_size_together(program, planned):
+    name = program("""
+        for epoch in range(int(sys.argv[1])):
+            for x in DataLoader(Data(32), int(sys.argv[2])):
+                wide = torch.empty(len(x), 3 << 28, device=device)
+                step(x)
+                del wide
+                spend(100)
+        """)
+    plan, _ = on_a_card(planned, f"{name} {{epochs}} {{batch}}", 8500)
+    assert plan.settings == {"epochs": 10, "batch_size": 4}
+    assert plan.command_line == "train.py 10 4"
+
+
+def test_gpus_are_ranked_on_the_same_marked_value(program, planned):
+    loop = ROLLOUTS.replace("1000", '1000 if "T4" in torch.cuda.get_device_name() else 250')
+    result = planned(f"{program(loop)} {{steps}}", 11_000, gpu="t4,l4")
+    t4, l4 = result.results
+    assert (t4.marked_value // 2048, l4.marked_value // 2048) == (10, approx(40, abs=2))
+    assert [(r.gpu, r.marked_value, r.total_seconds) for r in result.ranking] == [
+        ("l4", t4.marked_value, approx(2500, rel=0.01)),
+        ("t4", t4.marked_value, approx(10_000, rel=0.01)),
+    ]
+
+
+def test_a_busy_machine_widens_the_range(program, planned, monkeypatch):
+    monkeypatch.setattr(command, "slowdown", lambda: 2.0)
+    plan, report = on_a_card(planned, program(FOLDS), 15_000)
+    assert plan.total_range_seconds == approx((0.95 * 7000, 1.05 * 14_000), rel=0.01)
+    assert "This machine is busy" in report
 
 
 def test_a_mark_that_changes_nothing(program, planned):

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trainprobe.commands.speed.seconds import Parts, Seconds
+from trainprobe.commands.speed.seconds import Parts
 
+VALIDATION_HOST = "validation on the host"  # a part that is shown within validation
 _MOST = 10**12  # epochs or batches
 
 
@@ -15,20 +16,26 @@ class Work(NamedTuple):
     epochs: int
 
 
+class Written(NamedTuple):
+    """The run as the program is written."""
+
+    time: Parts
+    batches: int
+    is_summed: bool = False  # along the run, rather than multiplied out
+
+
 @dataclass(frozen=True)
 class Schedule:
     """What a run takes, at one batch size on one device."""
 
-    startup: Seconds
+    once: Parts
     batch: Parts
     epoch: Parts  # besides its batches
-    finish: Seconds
     batch_size: int
     samples: int | None = None  # in the program's own epoch
     batches: int | None = None
-    stated_batches: int | None = None  # in the whole run, as the program is written
     rounds: int = 1  # folds or seeds, each of which trains for all the epochs
-    summed: Parts | None = None  # along the run, if that reached its end
+    written: Written | None = None  # None if nothing says where it ends
     notes: list[str] = field(default_factory=list)  # what could not be counted
 
     def batches_for(self, samples: int) -> int:
@@ -38,16 +45,7 @@ class Schedule:
 
     def time(self, work: Work) -> Parts:
         epoch = self.batch * self.batches_for(work.samples) + self.epoch
-        return self._around(epoch * (work.epochs * self.rounds))
-
-    def as_written(self) -> Parts | None:
-        if self.summed is not None or self.stated_batches is None:
-            return self.summed
-        epochs = math.ceil(self.stated_batches / self.batches) if self.batches else 1
-        return self._around(self.batch * self.stated_batches + self.epoch * epochs)
-
-    def _around(self, training: Parts) -> Parts:
-        return Parts(startup=self.startup) + training + Parts(finish=self.finish)
+        return self.once + epoch * (work.epochs * self.rounds)
 
 
 def most_work(

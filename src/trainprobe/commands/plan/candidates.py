@@ -4,7 +4,8 @@ from dataclasses import dataclass, field, replace
 
 from trainprobe.commands.plan.budget import Schedule, Work
 from trainprobe.commands.plan.options import PlanOptions
-from trainprobe.commands.plan.schedule import Feeding, Shape, schedule_of, shape_of
+from trainprobe.commands.plan.schedule import Feeding, schedule_of
+from trainprobe.commands.plan.shape import Shape, shape_of
 from trainprobe.commands.search import reach
 from trainprobe.commands.search.search import Limits, search
 from trainprobe.commands.speed.timed import timed, with_loader_timing

@@ -7,9 +7,11 @@ from trainprobe.commands.options.setup import TargetLike, Where, make_target
 from trainprobe.commands.plan import options
 from trainprobe.commands.plan.candidates import find_candidates
 from trainprobe.commands.plan.description import PlanResult
+from trainprobe.commands.plan.load import allowing_for_load
 from trainprobe.commands.plan.marked import LengthSearch
 from trainprobe.commands.plan.options import PlanOptions, Prices, Stages
-from trainprobe.commands.plan.recommend import Planner, rank
+from trainprobe.commands.plan.ranking import rank
+from trainprobe.commands.plan.recommend import Planner
 from trainprobe.commands.plan.stages import time_stage
 from trainprobe.commands.speed.seconds import Seconds
 from trainprobe.commands.verdict.assess import about
@@ -17,6 +19,7 @@ from trainprobe.records.changes import length_marks
 from trainprobe.records.trial import TimingOptions, Trial
 from trainprobe.runner.runner import Runner
 from trainprobe.units import Counts
+from trainprobe.worker.queueing import slowdown
 
 TIMING = TimingOptions(loader_seconds=2.0, step_seconds=3.0)
 
@@ -57,8 +60,12 @@ def plan(
         loader_rate=loader_rate,
     )
     options.check_together(trials[0].target, asked)
+    before = slowdown()
     with caller.runner() as runner:
-        return _plan_all(runner, trials, asked)
+        result = _plan_all(runner, trials, asked)
+    crowding = (before + slowdown()) / 2
+    result.results = [allowing_for_load(each, crowding) for each in result.results]
+    return result
 
 
 def _plan_all(runner: Runner, trials: list[Trial], asked: PlanOptions) -> PlanResult:
@@ -66,16 +73,15 @@ def _plan_all(runner: Runner, trials: list[Trial], asked: PlanOptions) -> PlanRe
     stages = [stage for stage, _ in timed]
     ranges = ((*stage.total_range_seconds, stage.total_seconds) for stage in stages)
     staging = sum((Seconds(low, likely, high) for low, high, likely in ranges), Seconds())
-    planners, plans = [], []
+    planners: list[Planner | LengthSearch] = []
     for trial in trials:
-        planners.append(planner := Planner([], asked, stages, staging))
         if marks := length_marks(trial.target):
-            search = LengthSearch(runner, trial, marks[0], planner, TIMING)
-            plans.append(search.plan())
-            planner.candidates = list(search.runs.values())[-1:]
+            describer = Planner([], asked, stages, staging)
+            planners.append(LengthSearch(runner, trial, marks[0], describer, TIMING))
         else:
-            planner.candidates = find_candidates(runner, trial, asked, TIMING)
-            plans.append(planner.plan())
+            candidates = find_candidates(runner, trial, asked, TIMING)
+            planners.append(Planner(candidates, asked, stages, staging))
+    plans = [planner.plan() for planner in planners]
     records = [each.assessment.record for planner in planners for each in planner.candidates]
     return PlanResult(
         budget_seconds=asked.budget,
@@ -83,6 +89,6 @@ def _plan_all(runner: Runner, trials: list[Trial], asked: PlanOptions) -> PlanRe
         strict=trials[0].options.strict,
         results=plans,
         stages=stages,
-        ranking=rank(planners, plans),
+        ranking=rank(planners, plans, asked),
         **about(trials[0].target, [*records, *(record for _, record in timed)]),
     )

@@ -64,7 +64,10 @@ def _headline(plan: Plan, result: PlanResult) -> Answer:
         return fit_description.marked(
             Answer("TOO SLOW", "bad", where + _as_written(plan), plan.reason), plan
         )
-    if "steps" in plan.settings and plan.marked_value:
+    if plan.counted_loop:
+        laps = plan.epochs if plan.dataset_samples else plan.batches
+        work = f"{_count(laps, 'iteration')} of the loop at {plan.counted_loop}"
+    elif "steps" in plan.settings and plan.marked_value:
         work = f"{plan.marked_value:,} in {{steps}}"
     elif "steps" in plan.settings and not plan.dataset_samples and plan.epochs == 1:
         work = _count(plan.batches, "step")
@@ -81,7 +84,7 @@ def _headline(plan: Plan, result: PlanResult) -> Answer:
     if plan.cost is not None:
         text += f" It costs {_money(plan.cost)}."
     if plan.basis == "simulated" and plan.gpu_only_seconds:
-        text += f" Training and validation alone take {format_duration(plan.gpu_only_seconds)}."
+        text += f" The GPU alone takes {format_duration(plan.gpu_only_seconds)}."
     first = f"{where}: {work} at batch size {plan.batch_size}{_as_written(plan)}"
     return fit_description.marked(Answer("FITS", "good", first, text), plan)
 
@@ -175,6 +178,7 @@ def _ranking(ranks: list[Rank]) -> Iterator[Block]:
         for each in ranks
     ]
     work = f"{_count(ranks[0].epochs, 'epoch')} of {_count(ranks[0].samples, 'sample')}"
+    work = f"{ranks[0].marked_value:,} in the mark" if ranks[0].marked_value else work
     yield Table([work, "time", "rank", *("cost", "rank") * priced], rows)
 
 

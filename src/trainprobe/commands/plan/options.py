@@ -10,6 +10,7 @@ from trainprobe.commands.speed.timed import check_cpus
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpus
 from trainprobe.records.changes import Size, has_placeholder, length_marks
+from trainprobe.records.results import Fit
 from trainprobe.records.trial import Target
 from trainprobe.units import Counts, parse_counts, parse_duration
 from trainprobe.worker.launch.sources import job_library
@@ -40,6 +41,10 @@ class PlanOptions:
     prices: dict[str, float]  # for an hour, by the name that results give the GPU
     cpus: int | None
     loader_rate: float | None = None  # samples a second
+
+    def cost(self, fit: Fit, seconds: float) -> float | None:
+        price = self.prices.get(fit.gpu)
+        return None if price is None else price * (fit.world_size or 1) * seconds / 3600
 
 
 def check_together(target: Target, asked: PlanOptions) -> None:

@@ -1,23 +1,33 @@
-"""From one GPU's timed candidates to its plan, and from several plans to a ranking."""
+"""From one GPU's timed candidates to its plan."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trainprobe.commands.plan.budget import Schedule, Work, least_work, most_work, round_up
+from trainprobe.commands.plan.budget import (
+    VALIDATION_HOST,
+    Schedule,
+    Work,
+    least_work,
+    most_work,
+    round_up,
+)
 from trainprobe.commands.plan.candidates import Candidate
 from trainprobe.commands.plan.options import PlanOptions, no_length
+from trainprobe.commands.plan.shape import is_ambiguous
 from trainprobe.commands.plan.written import as_written
 from trainprobe.commands.speed.seconds import Parts, Seconds
 from trainprobe.commands.verdict.ranks import global_batch
 from trainprobe.commands.verdict.ruling import outgrown, undecided
 from trainprobe.records.notices import Notice
-from trainprobe.records.plan import Cell, Plan, Rank, Stage
+from trainprobe.records.plan import Cell, Plan, Stage
 from trainprobe.records.results import Fit
 from trainprobe.records.wording import count
 from trainprobe.runner.targets import command_line
 from trainprobe.units import format_duration
 
 _ORDER = ("startup", "stages", "training", "input", "validation", "saving", "other", "finish")
+
+_LENGTHS = ("epochs", "steps", "samples")
 
 
 class Option(NamedTuple):
@@ -50,7 +60,9 @@ class Planner:
         plan.grid = [_cell(*entry) for entry in grid]
         return plan
 
-    def quickest(self, work: Work) -> tuple[Candidate, float] | None:
+    def quickest(self, plan: Plan) -> tuple[Candidate, float] | None:
+        """For the work of another GPU's plan."""
+        work = Work(plan.samples or 0, plan.epochs or 1)
         times = [
             (each, self._time(each.schedule, work).total.likely)
             for each in self.candidates
@@ -58,13 +70,13 @@ class Planner:
         ]
         return min(times, key=lambda pair: pair[1], default=None)
 
-    def cost(self, fit: Fit, seconds: float) -> float | None:
-        price = self.asked.prices.get(fit.gpu)
-        return None if price is None else price * (fit.world_size or 1) * seconds / 3600
-
     @property
     def training_seconds(self) -> float:
         return self.asked.budget - self.asked.reserve - self.staging.high
+
+    @property
+    def stage_counts(self) -> dict[str, int]:
+        return {f"{stage.name.rpartition(':')[2]}_count": stage.samples for stage in self.stages}
 
     def _time(self, schedule: Schedule, work: Work) -> Parts:
         return schedule.time(work) + Parts(stages=self.staging)
@@ -110,9 +122,9 @@ class Planner:
         settings = {"samples": work.samples, "batch_size": plan.batch_size, "epochs": work.epochs}
         if candidate.shape and candidate.shape.counts_steps and plan.batches:
             settings["steps"] = plan.batches
-        settings |= {f"{s.name.rpartition(':')[2]}_count": s.samples for s in self.stages}
+        settings |= self.stage_counts
         plan.settings = {name: value for name, value in settings.items() if value is not None}
-        return plan
+        return _with_its_loop(plan, candidate)
 
     def too_slow(self, option: Option) -> Plan:
         plan = self.describe(option)
@@ -156,13 +168,14 @@ class Planner:
         plan.batches = schedule.batches_for(work.samples) * work.epochs * schedule.rounds
         plan.total_seconds, plan.total_range_seconds = total.likely, (total.low, total.high)
         plan.parts_seconds = {name: time[name].likely for name in _ORDER}
+        plan.parts_seconds["validation"] += time[VALIDATION_HOST].likely
         plan.gpu_only_seconds = time["training"].likely + time["validation"].likely
-        in_epochs = time.without("startup", "stages", "finish").total.likely
+        in_epochs = max(total.likely - schedule.once.total.likely - self.staging.likely, 0)
         plan.epoch_seconds = in_epochs / (work.epochs * schedule.rounds)
         plan.dataset_samples = schedule.samples
         written = as_written(candidate, self.staging, self.asked.budget - self.asked.reserve)
         plan.as_written_seconds, plan.as_written_fits, plan.as_written_reason = written
-        plan.cost = self.cost(fit, total.likely)
+        plan.cost = self.asked.cost(fit, total.likely)
         plan.command_line = command_line(candidate.assessment.trial.target)
         plan = plan.warned(*(Notice("time", text) for text in schedule.notes))
         return plan.assuming(*(Notice("time", text) for text in self._assumptions(option)))
@@ -185,26 +198,26 @@ class Planner:
         return found
 
 
-def rank(planners: list[Planner], plans: list[Plan]) -> list[Rank]:
-    """Each plan fills the budget, so GPUs are compared on the smallest of them."""
-    planned = [plan for plan in plans if plan.fits_budget] or plans
-    works = [Work(plan.samples, plan.epochs or 1) for plan in planned if plan.samples]
-    if len(plans) < 2 or not works:
-        return []
-    work, ranks = min(works, key=lambda work: work.samples * work.epochs), []
-    for planner, plan in zip(planners, plans, strict=True):
-        if found := planner.quickest(work):
-            candidate, seconds = found
-            cost = planner.cost(plan, seconds)
-            ranks.append(Rank(plan.gpu, *work, candidate.batch_size, seconds, cost))
-            ranks[-1].world_size = plan.world_size
-    ranks.sort(key=lambda each: each.total_seconds)
-    for place, each in enumerate(ranks, start=1):
-        each.time_rank = place
-    priced = sorted((each for each in ranks if each.cost is not None), key=lambda r: r.cost or 0)
-    for place, each in enumerate(priced, start=1):
-        each.cost_rank = place
-    return ranks
+def _with_its_loop(plan: Plan, candidate: Candidate) -> Plan:
+    """Says which loop was counted, and withdraws settings that might be pasted into another."""
+    shape, activity = candidate.shape, candidate.assessment.timed
+    assert shape is not None and activity is not None
+    if shape.outer is not None and (rounds := shape.outer.parent) is not None:
+        text = (
+            f"The loop at {rounds.site} repeats the training {shape.rounds:,} times, and each "
+            "round is counted with all the epochs."
+        )
+        plan = plan.warned(Notice("time", text))
+    if not is_ambiguous(activity, shape):
+        return plan
+    plan.counted_loop = str(shape.whole.site)
+    plan.settings = {k: v for k, v in plan.settings.items() if k not in _LENGTHS}
+    text = (
+        f"The plan counts iterations of the loop at {shape.whole.site}, which may not be a setting "
+        "of the program. For a number to paste, mark the setting with {epochs} or {steps}, as in "
+        "--set EPOCHS={epochs}."
+    )
+    return plan.warned(Notice("time", text))
 
 
 def _cell(samples: int | None, candidate: Candidate, option: Option | None) -> Cell:

@@ -1,6 +1,5 @@
 """Times that are known to within a range."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 _DRIFT = 0.05  # the least that a machine is taken to differ from one run to the next
@@ -52,11 +51,3 @@ class Parts(dict[str, Seconds]):
     @property
     def total(self) -> Seconds:
         return sum(self.values(), Seconds())
-
-
-def summed(parts: Iterable[Parts]) -> Parts:
-    return sum(parts, Parts())
-
-
-def mean(parts: list[Parts]) -> Parts:
-    return summed(parts) * (1 / max(len(parts), 1))
