@@ -258,7 +258,7 @@ def test_several_ranks(both, wrap):
     assert_same(*both(HEAD, join, wrap, STEPS.format(before="pass", loss=PLAIN), nproc=2))
 
 
-def test_a_leaf_of_its_own_and_a_property_do_not_keep_a_model_from_being_skipped(runner, script):
+def test_a_mask_a_new_leaf_and_a_property_do_not_keep_a_model_from_being_skipped(runner, script):
     def skipped(forward, before):
         mode = "Wrapped.mode = property(lambda m: m.calls, lambda m, v: setattr(m, 'calls', v))"
         steps = STEPS.format(before=before, loss=PLAIN)
@@ -268,7 +268,8 @@ def test_a_leaf_of_its_own_and_a_property_do_not_keep_a_model_from_being_skipped
         return assess(runner, trial).activity.replayed
 
     plain = skipped("return self.net(x.sin())", "pass")
-    assert skipped("return self.net(x.sin().requires_grad_())", "model.mode = 0") == plain
+    picked = "x[torch.arange(len(x), device='cuda') >= 0]"
+    assert skipped(f"return self.net({picked}.requires_grad_())", "model.mode = 0") == plain
 
 
 def test_probabilities_stay_valid_and_a_saved_model_has_no_trace(both):

@@ -80,6 +80,13 @@ class Card:
             self.operators.append(Operator(name, arguments, (), ()))
         return self._noted[key]
 
+    def add(self, call: Operator, key: tuple[Any, ...] | None) -> int:
+        """Its index, which it shares with any earlier call that had the same key."""
+        index = self._noted.setdefault(key, len(self.operators)) if key else len(self.operators)
+        if index == len(self.operators):
+            self.operators.append(call)
+        return index
+
     def guessed(self, kind: Literal["shape", "branch"], operator: str) -> None:
         self.guesses[Guess(kind, operator, self.ledger.where()[0])] = None
 

@@ -167,7 +167,9 @@ def make_plan(
         tuple(layout.spec() for layout in outputs),
         tuple(layout.spec() for layout in layouts.values()),
     )
-    card.operators.append(description)
+    # Where values decide a shape each call gets a plan, and replay compares calls by their index.
+    is_repeated = torch.Tag.dynamic_output_shape in operation.op.tags
+    index = card.add(description, (repr(description),) if is_repeated else None)
     sizes = [t.numel() for t in given] + [o.nbytes // o.dtype.itemsize for o in outputs]
     rules = operation.rules
     scratch = rules.scratch(description) if rules.scratch else None
@@ -177,7 +179,7 @@ def make_plan(
     return CallPlan(
         operation.op,
         operation.name,
-        len(card.operators) - 1,
+        index,
         outputs,
         template,
         written,
