@@ -39,8 +39,10 @@ lint: .venv/.dev
 	.venv/bin/pip install -q -e .
 	touch $@
 
+# Accelerate imports DeepSpeed wherever it finds it, so only the tests of ZeRO are shown it.
 .venv/.dev: .venv/.core requirements-dev.txt
 	.venv/bin/pip install -q $(TORCH) -e ".[onnx]" -r requirements-dev.txt
+	.venv/bin/pip install -q --no-deps --upgrade --target .venv/apart deepspeed
 	touch $@
 
 .venv-cpu/.ready: pyproject.toml

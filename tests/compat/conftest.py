@@ -1,8 +1,12 @@
+import contextlib
+import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
+from trainprobe.cli import delivery, main
 from trainprobe.commands.options.setup import Where, make_target
 from trainprobe.commands.verdict.assess import assess
 
@@ -20,6 +24,24 @@ def project(tmp_path, monkeypatch):
     before = contents()
     yield folder
     assert contents() == before
+
+
+@pytest.fixture
+def fit(runner, tmp_path, monkeypatch):
+    """The first result of `trainprobe fit`. The command borrows a server that has its imports."""
+    monkeypatch.setattr(delivery, "Runner", lambda *args, **kwargs: contextlib.nullcontext(runner))
+    saved = tmp_path / "result.json"
+
+    def run(line, gpu="a10"):
+        words = ["fit", "--gpu", gpu, "--no-advice", "--json", str(saved), *line.split()]
+        monkeypatch.setattr(sys, "argv", ["trainprobe", *words])
+        with pytest.raises(SystemExit) as ending:
+            main.main()
+        result = json.loads(saved.read_text())["results"][0]
+        assert ending.value.code == {"oom": 1, "unknown": 3}.get(result["verdict"], 0)
+        return result
+
+    return run
 
 
 @pytest.fixture

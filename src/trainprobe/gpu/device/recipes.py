@@ -12,6 +12,7 @@ from trainprobe.gpu.device.values import CHEAP, Node, Ref, freeze, is_exact
 from trainprobe.gpu.nested import each
 
 DEPTH = 128  # calls in the longest chain of recipes, so that a running total takes flat memory
+_CHEAP_NORM = 1 << 14  # elements
 
 
 def record(
@@ -64,7 +65,7 @@ def _keep(node: Node, plan: CallPlan, args: Any, kwargs: Any, tensors: list[torc
             if source.depth > depth:
                 depth = source.depth
     if plan.scalar and not exact and not card.real:
-        if widest > CHEAP:
+        if widest > (_CHEAP_NORM if plan.rules.is_norm else CHEAP):
             return  # a long way to a number that means nothing
         node.is_loss = plan.rules.totals and any(tensor.requires_grad for tensor in tensors)
     node.call, node.inputs = _call_with(inputs, plan, args, kwargs), inputs

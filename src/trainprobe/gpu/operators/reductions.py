@@ -111,3 +111,4 @@ register(aten("max min argmax argmin var std var_mean std_mean"), scratch=_scrat
 register(aten("any all"), time=_time)
 register(aten("cumsum cumprod"), scratch=_scan)
 register(aten("sum nansum mean linalg_vector_norm dot"), totals=True)
+register(aten("linalg_vector_norm"), is_norm=True)

@@ -23,6 +23,7 @@ class Rules(NamedTuple):
     opaque: Callable[[Operator], bool] | None = None  # too costly to compute, even if exact
     loss: bool = False  # as a single number from guesses, it is made up rather than computed
     totals: bool = False  # it adds elements up, so with a gradient its single number is a loss
+    is_norm: bool = False  # taken of each gradient in turn, so even a modest one is not computed
     blends: bool = False  # in place and linear, so that from guesses alone it leaves a guess
     role: Role = ""  # what it does to a mask, for following guesses into sizes
     extreme: Callable[..., Any] | None = None  # its result at an end of its size; see sizes.py

@@ -23,7 +23,8 @@ _OFFLOADED = (
 
 def install() -> None:
     when_imported("deepspeed.ops.op_builder", _replace_builders)
-    when_imported("deepspeed", _offload_to_nowhere)
+    # It is imported before zero.Init takes copies of torch's factories, which it later puts back.
+    when_imported("deepspeed.ops.op_builder", _offload_to_nowhere)
 
 
 def _replace_builders(builders: Any) -> None:
@@ -87,12 +88,13 @@ class _CpuAdam:
 _OPERATORS: dict[str, Callable[[], Any]] = {"fused_adam": _FusedAdam, "cpu_adam": _CpuAdam}
 
 
-def _offload_to_nowhere(deepspeed: Any) -> None:
+def _offload_to_nowhere(builders: Any) -> None:
     """Offloaded state is sixteen bytes for each parameter, which this machine need not have."""
     for name in ("empty", "zeros", "empty_like", "zeros_like"):
         factory = _hollowing(getattr(torch, name), name.endswith("_like"))
         torch.jit._builtins._register_builtin(factory, f"aten::{name}")
         setattr(torch, name, factory)
+    Tensor.new_empty = _hollowing(Tensor.new_empty, is_like=True)  # type: ignore[method-assign]
     for name in _SCANS:
         setattr(Tensor, name, _sampling(getattr(Tensor, name)))
         scan = _sampling(getattr(torch, name))
