@@ -80,6 +80,14 @@ def test_the_peaks_are_those_of_running_every_token(ask, source):
     assert any("full length" in text for text in quick.fit.assumptions)
 
 
+def test_a_static_cache_that_transformers_compiles(ask):
+    """The compiled path repeats the cache's two heads for four queries, and copies no more."""
+    found = ask(GENERATE.format(window=None, options="cache_implementation='static'"))
+    fit, cache = found.fit, 64 * 188 * 2 * 256 * 2
+    assert fit.complete and fit.generation.new_tokens == 180 and fit.generation.tokens_per_second
+    assert found.activity.compiled_calls and 3 * cache < fit.peak_allocated_bytes < 5 * cache
+
+
 def test_a_loop_of_its_own_does_not_meet_the_last_token_early(ask):
     fit = ask(BY_HAND.format(cached=True, stops=True)).fit
     assert fit.verdict == "fits" and fit.generation.new_tokens == 300, fit.reason

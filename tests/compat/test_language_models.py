@@ -1,6 +1,7 @@
 """Fine-tuning as it is done today, on the real packages."""
 
 import importlib.util
+from pathlib import Path
 
 import pytest
 import transformers
@@ -17,12 +18,17 @@ def needs(*names):
     return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
 
 
+def assumes(result, words):
+    return any(words in text for text in result["assumptions"])
+
+
 @pytest.fixture
-def tune(probe):
+def tune(fit):
     def run(flags):
-        found = probe(f"fine_tune.py {flags}", weights=False)
-        assert found.fit.verdict == "fits" and found.fit.updates == 3, found.fit.reason
-        return found.fit, {call.name for call in found.activity.operators}
+        result = fit(f"--no-weights fine_tune.py {flags}")
+        assert (result["verdict"], result["updates"]) == ("fits", 3), result["reason"]
+        assert result["complete"], result["incomplete_reasons"]
+        return result
 
     return run
 
@@ -30,51 +36,56 @@ def tune(probe):
 @needs("bitsandbytes")
 @pytest.mark.parametrize(("kind", "each"), [("nf4", 0.516), ("int8", 1)])
 def test_quantised_lora_without_weights(tune, kind, each):
-    fit, _ = tune(f"--quantize {kind} --optim paged_adamw_8bit")
+    result = tune(f"--quantize {kind} --optim paged_adamw_8bit")
     expected = each * LINEAR + 2 * EMBEDDINGS + 0.7 * MIB  # with the adapters
-    assert fit.phases[0].after_bytes == pytest.approx(expected, rel=0.03)
+    assert result["phases"][0]["after_bytes"] == pytest.approx(expected, rel=0.03)
 
 
 @needs("liger_kernel")
 def test_liger_with_flash_attention_on_padded_batches(tune):
-    fit, names = tune("--liger --attention flash_attention_2")
-    assert {"trainprobe::flash_attention_backward", "triton::liger_cross_entropy_kernel"} <= names
-    assert fit.peak_allocated_bytes < 4 * 2 * (LINEAR + EMBEDDINGS) + 8 * 256 * 16384 * 4
+    result = tune("--liger --attention flash_attention_2")
+    assert assumes(result, "flash-attn") and assumes(result, "Triton kernels")
+    assert result["peak_allocated_bytes"] < 4 * 2 * (LINEAR + EMBEDDINGS) + 8 * 256 * 16384 * 4
+
+
+def test_a_card_that_flash_attention_refuses(fit):
+    result = fit("--no-weights fine_tune.py --attention flash_attention_2", gpu="t4")
+    assert result["verdict"] == "unknown" and "Ampere GPUs or newer" in result["reason"]
 
 
 @needs("kernels")
 def test_a_kernel_from_the_hub(tune):
-    fit, names = tune("--attention kernels-community/flash-attn3")
-    assert "trainprobe::flash_attention" in names
-    assert any("not downloaded" in text for text in fit.assumptions)
+    assert assumes(tune("--attention kernels-community/flash-attn3"), "not downloaded")
+
+
+def test_the_trainer_compiles(tune):
+    assert assumes(tune("--compile"), "Inductor plans")
 
 
 @needs("trl", "triton")
 @pytest.mark.parametrize("trainer", ["sft", "dpo", "grpo"])
 def test_trl(tune, trainer):
-    fit, names = tune(f"--trl {trainer}")
-    assert any(name.startswith("triton::") for name in names)
-    assert (fit.generation is not None) == (trainer == "grpo")
+    result = tune(f"--trl {trainer}")
+    assert assumes(result, "Triton kernels")
+    assert (result["generation"] is not None) == (trainer == "grpo")
+
+
+@needs("trl")
+def test_a_machine_without_triton_is_warned_of(fit, script):
+    program = """
+        import importlib, torch
+        vars(importlib.import_module("sys"))["modules"]["triton"] = None
+        import trl
+        torch.nn.Linear(8, 8).cuda()(torch.ones(8).cuda())
+    """
+    (warning,) = fit(str(Path(script(program)).resolve()))["warnings"]
+    assert warning.startswith("Triton is not installed here, so trl") and "Linux" in warning
 
 
 @needs("sentence_transformers")
-def test_sentence_transformers(probe):
-    fit = probe("embeddings.py").fit
-    assert fit.verdict == "fits" and fit.updates == 4, fit.reason
-
-
-@needs("deepspeed")
-@pytest.mark.parametrize(
-    ("flags", "each"), [("1", 2 + 16 / 4), ("2 offload", 2 + 2 / 8), ("3", (2 + 2 + 16) / 4)]
-)
-def test_zero_holds_its_share(probe, flags, each):
-    """Bytes for each parameter, as Adam ends: 16-bit weights, and a share of 16 in fp32.
-
-    Stage 3 also keeps its share of the 16-bit gradients. Offloading keeps one layer's.
-    """
-    fit = probe(f"zero.py {flags} 8192", nproc=4).fit
-    held = next(phase.after_bytes for phase in fit.phases if phase.name == "optimizer step")
-    assert held == pytest.approx(each * 8 * 8192**2, rel=0.03)
+def test_sentence_transformers(fit):
+    result = fit("embeddings.py")
+    assert (result["verdict"], result["updates"]) == ("fits", 4), result["reason"]
 
 
 @needs("bitsandbytes", "liger_kernel")

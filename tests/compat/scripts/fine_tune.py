@@ -14,6 +14,7 @@ parser.add_argument("--quantize", choices=["nf4", "int8"])
 parser.add_argument("--attention", default="sdpa")
 parser.add_argument("--optim", default="adamw_torch")
 parser.add_argument("--liger", action="store_true")
+parser.add_argument("--compile", action="store_true")
 parser.add_argument("--trl", choices=["sft", "dpo", "grpo"])
 options = parser.parse_args()
 
@@ -78,7 +79,10 @@ def reward(completions, **_):
 
 def with_trainer():
     arguments = transformers.TrainingArguments(
-        **settings, optim=options.optim, use_liger_kernel=options.liger
+        **settings,
+        optim=options.optim,
+        use_liger_kernel=options.liger,
+        torch_compile=options.compile,
     )
     mask = torch.arange(256) < torch.randint(128, 256, (24, 1))
     tokens = torch.randint(3, 16384, mask.shape)

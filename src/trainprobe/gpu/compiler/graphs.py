@@ -53,10 +53,11 @@ def tree(is_graphed: bool, inputs: Any = ()) -> Iterator[None]:
 
 
 def _moves(tensor: torch.Tensor) -> bool:
+    """Weights stay where they are, and so does what mark_static_address was given, like a cache."""
+    if isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type"):
+        return False
     held = is_virtual(tensor) and values.buffer_of(tensor).held
-    return bool(held and held[1].stream != _TREES and held[1].role != "weights") and not isinstance(
-        tensor, torch.nn.Parameter
-    )
+    return bool(held and held[1].stream != _TREES and held[1].role != "weights")
 
 
 def _launched_together(calls: list[int]) -> list[int]:

@@ -32,7 +32,7 @@ def install() -> None:
 def absence() -> list[str]:
     """A warning if libraries that prefer Triton had to do without it here."""
     names = [name for name in _WITH_OTHER_PATHS if name in sys.modules]
-    if not names or "triton" in sys.modules or importlib.util.find_spec("triton"):
+    if not names or sys.modules.get("triton") or importlib.util.find_spec("triton"):
         return []
     return [
         f"Triton is not installed here, so {' and '.join(names)} took plain operators where the "
