@@ -89,7 +89,10 @@ def test_moving_to_where_it_is_copies_nothing():
     assert x.cuda() is x.to("cuda") is x.to(x.device) is torch.as_tensor(x, device="cuda") is x
     assert repr(x) == "tensor([1., 1.], device='cuda:0')"
     assert isinstance(x, torch.cuda.FloatTensor)
-    assert torch.device(0).type == "cuda"
+    assert (torch.device(0), str(torch.device(0))) == (x.device, "cuda:0")
+    assert copy.deepcopy(torch.device(type="cuda", index=1)) == torch.device(1)
+    with pytest.raises(RuntimeError, match="device type"):
+        torch.device("nowhere")
 
 
 def test_module_to_keeps_parameters_ties_and_optimizers():

@@ -1,15 +1,13 @@
 """Makes virtual tensors answer to "cuda", by patching classes so that every thread sees it."""
 
-import ctypes
 import functools
-import gc
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._device import DeviceContext, _device_constructors
 
-from trainprobe.gpu.device import several
+from trainprobe.gpu.device import device_class, several
 from trainprobe.gpu.device.backend import DEVICE, NAME
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.tensors import buffer_of, is_virtual, true_device
@@ -40,7 +38,7 @@ def install() -> None:
     _Tensor.pin_memory = _pin
     _Tensor.is_pinned = lambda self, device=None: hasattr(self.untyped_storage(), "pinned")
     _Tensor.record_stream = _record_stream
-    _patch_device_type()
+    device_class.install()
     _patch_factories()
     _patch_default_device()
     _patch_parse_to()
@@ -164,19 +162,6 @@ def _pin(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
 def _record_stream(tensor: torch.Tensor, stream: Any) -> None:
     if held := buffer_of(getattr(tensor, "_local_tensor", tensor)).held:
         card.ledger.allocator.record_stream(held[0], stream.stream_id)
-
-
-def _patch_device_type() -> None:
-    """torch.device(0) means the accelerator, which is the virtual device under its own name."""
-    native: Any = torch.device.type
-
-    def kind(device: torch.device) -> str:
-        name = native.__get__(device)
-        return card.kind if name == NAME else name
-
-    # The class is built in, so setattr() refuses; this is the dictionary behind its read-only view.
-    gc.get_referents(vars(torch.device))[0]["type"] = property(kind)
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.device))
 
 
 def _patch_factories() -> None:

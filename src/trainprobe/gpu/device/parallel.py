@@ -18,7 +18,6 @@ def install() -> None:
     _notice_loads_onto_gpu_0()
     _serve_pinned_maps()
     torch.nn.modules.batchnorm.sync_batch_norm = _SyncBatchNorm  # type: ignore[misc, assignment]
-    when_imported("torch.distributed.fsdp._init_utils", _name_bare_indexes)
     when_imported("torch.distributed.fsdp.fully_sharded_data_parallel", _gather_state_alone)
     for name in ("_random", "_dispatch"):
         when_imported(f"torch.distributed.tensor.{name}", _use_plain_generator)
@@ -93,11 +92,6 @@ class _SyncBatchNorm:
         if x.requires_grad:
             output.register_hook(lambda _: torch.distributed.all_reduce(statistics, group=group))
         return output
-
-
-def _name_bare_indexes(fsdp: Any) -> None:
-    """FSDP compares cuda:0 with torch.device(0), the virtual device under its own name."""
-    fsdp._get_compute_device = lambda *args, **kwargs: card.device
 
 
 def _gather_state_alone(fsdp: Any) -> None:

@@ -32,7 +32,6 @@ def install() -> None:
     when_imported("bitsandbytes.cextension", _replace_library)
     when_imported("bitsandbytes.functional", _page_on_the_host)
     when_imported("bitsandbytes._ops", _take_cuda_kernels)
-    when_imported("accelerate.utils.modeling", _compare_by_name)
 
 
 def _note_pointer(pointer: int, tensor: torch.Tensor) -> None:
@@ -89,14 +88,6 @@ def _page_on_the_host(functional: Any) -> None:
         return paged
 
     functional.get_paged = get_paged
-
-
-def _compare_by_name(modeling: Any) -> None:
-    """torch.device(0) is not equal to cuda:0 here, and old releases requantise what is moved."""
-    if is_same := getattr(modeling, "check_device_same", None):
-        modeling.check_device_same = lambda *pair: is_same(
-            *(torch.device(each.type, each.index) for each in pair)
-        )
 
 
 def _take_cuda_kernels(ops: Any) -> None:
