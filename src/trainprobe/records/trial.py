@@ -71,6 +71,7 @@ class Pace:
     seconds: float = field(default_factory=lambda: SECONDS)
     full_from: int | None = None  # the update from which no call is skipped and no batch repeated
     patient: bool = False  # evaluations are never thinned
+    advances: bool = True  # the program's own counters go on over the iterations that are skipped
     guess: Literal["typical", "fewest", "most"] = "typical"  # where a guess decides a size
 
     @property

@@ -74,8 +74,13 @@ def data(rows="8", length="8", batch="x.size(1)", each_epoch="pass", seconds=0.0
         data(rows="SIZE", each_epoch="SIZE = 8 << 17 * (epoch == 4)"),
         data(rows="8 << 17 * (index >= 120)"),
         data(length="8 << 17 * (index == 130)", batch="int(length.max())"),
+        data(length="8 << 17 * (index == 128)", batch="length[0]"),
+        data(
+            length="8 << 17 * (index == 130)",
+            batch="len(length.cuda().repeat_interleave(length.cuda()))",
+        ),
     ],
-    ids=["attribute", "class", "global", "sorted", "values"],
+    ids=["attribute", "class", "global", "sorted", "values", "a size", "counts"],
 )
 def test_data_that_is_not_read_again_hides_nothing(program, body):
     assert program(body).verdict == "oom"

@@ -72,9 +72,9 @@ def test_a_branch_runs_exactly_if_the_real_run_takes_it(program, name, test, exp
 
 
 def test_a_branch_that_thinning_missed_is_named(program, line):
-    fit = program(COUNTED.format(name="n", samples=10**6, test="n == 900_000"))
+    fit = program(COUNTED.format(name="n", samples=10**6, test="str(n) == '900000'"))
     assert (fit.verdict, fit.complete) == ("fits", False)
-    assert fit.incomplete_reasons[-1] == f"{line('900_000')} never ran"
+    assert fit.incomplete_reasons[-1] == f"{line('900000')} never ran"
 
 
 GUESSED = """

@@ -31,6 +31,11 @@ def run(
         if not may_be_our_fault(patient, again):
             return patient, again, []
         trial, record, activity = patient, again, activity_of(again)
+    if activity.has_advanced:
+        plain = replace(trial, pace=replace(trial.pace, advances=False))
+        again = runner.run(plain, why="to see whether it fails with its counters left alone")
+        if not may_be_our_fault(plain, again):
+            return plain, again, []
     if activity.replayed and not activity.shortened:
         careful = replace(
             trial, pace=replace(trial.pace, full_from=max(activity.updates - _RUN_UP, 0))

@@ -38,7 +38,7 @@ def _project(loop: Loop, room: int, length: Length | None, activity: Activity) -
     written = _iterations(loop, lasts)
     total = written if length is None else _at_length(loop, length, lasts, activity) or written
     done = trend.in_all if lasts else trend.in_pass
-    fitting = done + max(int((room - trend.peak) / trend.peak_rate), 0)
+    fitting = max(done + int((room - trend.peak) / trend.peak_rate), 0)
     growth = Growth(
         "training" if loop.trains else "evaluation",
         round(trend.rate),

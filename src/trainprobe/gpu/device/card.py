@@ -59,6 +59,7 @@ class Card:
         self.warnings: dict[str, None] = {}
         self.refusals: list[str] = []
         self.on_read: Callable[[torch.Tensor], None] | None = None  # hears what the host reads
+        self.on_selection: Callable[[], None] = lambda: None  # known values decided a large size
         self.on_wait: Callable[[], None] = lambda: None
         self.on_event: Callable[[], None] = lambda: None  # the clock is about to be read
         self.compiled: dict[str, tuple[str, int]] = {}  # each graph's outline and length

@@ -114,7 +114,7 @@ def stored(values: torch.Tensor, layout: Layout) -> Any:
 
 def draw_seed(generator: Any) -> int:
     drawn = _empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
-    return int(torch._C.TensorBase.item(drawn))  # past the hook that notes the program's reads
+    return torch._C.TensorBase.tolist(drawn)  # type: ignore[return-value]  # past what notes the program's reads
 
 
 def call(plan: CallPlan, args: Any, kwargs: Any, views: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -12,6 +12,7 @@ from trainprobe.gpu.device.tensors import Layout, new_tensor
 aten = torch.ops.aten
 
 _MASKS = (torch.bool, torch.uint8)
+_MATERIAL = 0.02  # of the peak
 
 
 def nonzero(tensor: torch.Tensor) -> torch.Tensor:
@@ -39,6 +40,8 @@ def index(tensor: torch.Tensor, indices: list[Any]) -> torch.Tensor:
                 f"indexed tensor {list(tensor.shape)}"
             )
         expanded.extend(each.nonzero().unbind(1))
+        if values.is_exact(each) and tensor.nbytes > _MATERIAL * card.ledger.verified:
+            card.on_selection()
     return execute(aten.index.Tensor, tensor, expanded)
 
 

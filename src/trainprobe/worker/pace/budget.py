@@ -9,8 +9,10 @@ _PATIENCE = 3  # times the limit, for a run that waits or shares its core
 class Budget:
     """It counts processor time, so that a busy machine gives the same answer, only later."""
 
-    def __init__(self, limit: float) -> None:
+    def __init__(self, limit: float, waits: bool = False) -> None:
+        """`waits` says that other processes do the work."""
         self.limit = limit
+        self._patience = 1 if waits else _PATIENCE
         self._began: tuple[float, float] | None = None
 
     def start(self) -> None:
@@ -19,4 +21,4 @@ class Budget:
     def seconds(self) -> float:
         if self._began is None:
             return 0.0
-        return max(_cpu() - self._began[0], (_wall() - self._began[1]) / _PATIENCE)
+        return max(_cpu() - self._began[0], (_wall() - self._began[1]) / self._patience)

@@ -1,6 +1,6 @@
 """Memory that rises along a loop, and what skipped iterations would have added to it."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -11,6 +11,7 @@ Live = Mapping[Site | None, int]  # bytes by the line that allocated them
 
 _SAMPLES = 64
 _FEWEST = 4
+_SEEN = 8  # times, which is more than programs keep of their best checkpoints
 
 
 class Sample(NamedTuple):
@@ -114,3 +115,29 @@ class Ballast:
     def on_top_of(self, live: Live) -> Live:
         self.total(live)
         return {**live, **{s: live.get(s, 0) + round(e) for s, (e, _) in self._extra.items()}}
+
+
+class Leftovers:
+    """What rare work leaves each time, as seen in the iterations that a thinned loop visits."""
+
+    def __init__(self) -> None:
+        self.is_unsure = False  # about the kind of the last one
+        self._live: Live | None = None
+        self._gains: dict[Hashable, list[Live]] = {}
+
+    def add(self, kind: Hashable, live: Live, usual: Container[Site | None]) -> None:
+        """`usual` are the lines that grow in ordinary iterations."""
+        before, self._live, self.is_unsure = self._live, dict(live), False
+        if before is not None and kind:
+            gains = self._gains.setdefault(kind, [])
+            gains.append({s: n - before.get(s, 0) for s, n in live.items() if s not in usual})
+            self.is_unsure = len(gains) < _SEEN and bool(_steady(gains))
+
+    def of(self, kind: Hashable) -> Live:
+        gains = self._gains.get(kind, [])
+        return _steady(gains) if len(gains) >= _SEEN else {}
+
+
+def _steady(gains: list[Live]) -> Live:
+    least = {site: min(each.get(site, 0) for each in gains) for site in gains[0]}
+    return {site: nbytes for site, nbytes in least.items() if nbytes > 0}

@@ -1,13 +1,19 @@
 """What the iterations of a loop take, so that those which are skipped can be counted."""
 
+import functools
 import math
-from collections.abc import Hashable
 
 from trainprobe.records.loops import Times, no_times, plus
 
-Kind = Hashable  # how an iteration answers the loop's tests of its counter
+Kind = frozenset[object]  # the tests of the program's counters that hold in an iteration
 
 _ALIKE = 1.3
+
+
+@functools.lru_cache
+def kind_of(answers: tuple[bool, ...]) -> Kind:
+    """From an iteration's answers to the tests of the loop's own variable."""
+    return frozenset([position for position, holds in enumerate(answers) if holds])
 
 
 class LapTimes:
@@ -36,9 +42,13 @@ class LapTimes:
             both.warm[kind] = plus(total, times), before + count
         return both
 
-    def mean(self, kind: Kind) -> Times:
-        if kind not in self.warm and kind in self.cold:
-            return self.cold[kind]
-        commonest = max(self.warm.values(), key=lambda each: each[1], default=None)
-        total, count = self.warm.get(kind) or commonest or (next(iter(self.cold.values())), 1)
+    def mean(self, kind: Kind, ignored: Kind) -> Times:
+        """A kind that has not been seen goes by the commonest of those that are most like it."""
+        sums: dict[Kind, tuple[Times, int]] = {}
+        for each, (times, count) in self.warm.items():
+            total, before = sums.get(each - ignored) or (no_times(), 0)
+            sums[each - ignored] = plus(total, times), before + count
+        if kind not in sums and (kind in self.cold or not sums):
+            return self.cold.get(kind) or next(iter(self.cold.values()))
+        total, count = sums[min(sums, key=lambda each: (len(each ^ kind), -sums[each][1]))]
         return plus(no_times(), total, 1 / count)

@@ -1,7 +1,6 @@
 """Makes each pass over a data loader a loop that can be thinned, keeping its `len`."""
 
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from trainprobe.worker.hooks.loaders import wrap_iterators
 from trainprobe.worker.observe import current
 from trainprobe.worker.observe.watcher import Watcher
 from trainprobe.worker.pace.batches import Extremes, length_of
+from trainprobe.worker.pace.budget import Budget
 from trainprobe.worker.pace.passes import Pass
 from trainprobe.worker.pace.reading import Readers
 
@@ -19,7 +19,6 @@ _SCAN = 0.5  # of the time limit, for all loaders together
 _GLANCE = 0.1  # when no batch has differed yet
 _EXTRAS = 2  # of the largest batches, on real ranks
 _WAITS = 32
-_now = time.perf_counter  # the real one
 
 
 def install(watcher: Watcher) -> None:
@@ -87,10 +86,12 @@ class Paced:
         try:
             batch = self._inside(self._fetch if self._queue is None else self._chosen)
         except StopIteration:
-            if this.shell is None or not this.cut:  # or the shell has iterations to visit first
+            if this.shell is None or not this.cut:
                 pacer.end(this)
+            else:  # the shell has iterations to visit first
+                this.fresh = lambda: self._inside(self._fresh)
             raise
-        self._given += 1
+        self._given, this.last_given = self._given + 1, id(batch)
         return batch
 
     def _inside(self, action: Callable[[], Any]) -> Any:
@@ -123,6 +124,7 @@ class Paced:
             waiting = next((p for p in reversed(loops) if not p.in_body), None)
             if waiting is not None and waiting.at == 0 and waiting.feeder is None:
                 waiting.feeder, this.shell = this, waiting
+                this.length = min(filter(None, (this.length, waiting.length)), default=this.length)
             elif waiting is not None:  # it goes beside another loader, or follows one
                 this.is_drawn_from = True
             self._laps = {each: (each.feeder or each).at for each in loops}
@@ -152,11 +154,11 @@ class Paced:
             return []
         self._scanned.add(key)
         self._watcher.say("looking for the largest batch")
-        began, varies = _now(), False
+        budget, varies = Budget(pacer.pace.limit, waits=bool(self._facts.workers)), False
+        budget.start()
         with current.unwatched(), self._readers.scanning() as is_worthwhile:
             while (
-                is_worthwhile()
-                and _now() - began < (_SCAN if varies else _GLANCE) * pacer.pace.limit
+                is_worthwhile() and budget.seconds() < (_SCAN if varies else _GLANCE) * budget.limit
             ):
                 try:
                     batch = next(self._batches)

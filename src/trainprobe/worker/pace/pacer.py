@@ -9,8 +9,8 @@ from trainprobe.records.trial import Pace, TimingOptions
 from trainprobe.worker.devices.base import Device
 from trainprobe.worker.observe.phases import Phases
 from trainprobe.worker.pace.budget import Budget
-from trainprobe.worker.pace.passes import Pass
-from trainprobe.worker.pace.tally import LONG, Tally
+from trainprobe.worker.pace.passes import LONG, Pass
+from trainprobe.worker.pace.tally import Tally
 
 # In units of the limit:
 _GRACE = 1.9  # for a run, or a first evaluation, that would be over by then
@@ -72,7 +72,9 @@ class Pacer(Tally):
             return False
         self._thinned_at = min(self._thinned_at, seconds)
         self._activity.thinned_from = self._activity.thinned_from or self.position()
-        this.cut = True
+        # Real ranks may not have made the same comparisons, and a validation counts only its own.
+        is_scoring = this.kind == "loader" and self._activity.backwards == this.start[1]
+        self.cut(this, self.pace.advances and not (self.lockstep or is_scoring))
         return True
 
     def stepped(self) -> None:

@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from trainprobe.gpu import sizing
 from trainprobe.records.loops import INPUT, Data
 from trainprobe.worker.observe.watcher import Watcher
 from trainprobe.worker.pace.batches import length_of
+from trainprobe.worker.pace.budget import Budget
 from trainprobe.worker.pace.feed import ReadAhead
 from trainprobe.worker.pace.source import Source, hurried
 
@@ -24,12 +26,12 @@ _READING = 0.6  # for all loaders together
 _RECHECK = 0.002  # for the first batch of each later pass
 
 _EVIDENCE = 8  # batches, in which a program that goes by their values will have done so
+_CLOSELY = 2  # batches
 _FEWEST = 2
 _LOOK = 16  # repeated batches, from one look at the data set's state to the next
 _SOURCES = 32
 _AHEAD = 2  # batches that each worker prepares in advance
-# torch takes a tensor as a size without calling Python, so taking the longest counts as a read.
-_READS = ("item", "tolist", "numpy", "__index__", "__int__", "__bool__", "max")
+_READS = ("item", "tolist", "numpy", "__index__", "__int__", "__bool__")
 _now = time.perf_counter  # the real one
 
 
@@ -45,6 +47,7 @@ class Readers:
         self._owner = os.getpid(), threading.get_ident()
         self._sources: dict[object, Source] = {}
         self._data: dict[object, Data] = {}
+        self._stop_listening: Callable[[], None] | None = None
         if watcher.device.is_simulated:
             for name in _READS:
                 watcher.hooks.replace(torch.Tensor, name, self._read_value)
@@ -80,10 +83,21 @@ class Readers:
         return source
 
     def _read_value(self, read: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        """Integers that are read between a batch and the model may decide a size."""
-        if self.watcher.input_shape is None and not self.is_fetching:
-            self.watcher.values_used += not tensor.is_floating_point()
+        self._heard(not tensor.is_floating_point())
         return read(tensor, *args, **kwargs)
+
+    def _heard(self, may_be_a_size: bool) -> None:
+        """Integers that are read between a batch and the model may decide a size."""
+        if may_be_a_size and self.watcher.input_shape is None and not self.is_fetching:
+            self.watcher.values_used += 1
+
+    def listen_closely(self, is_wanted: bool) -> None:
+        """Also to what torch reads by itself, while a loader gives its first batches."""
+        if is_wanted and self._stop_listening is None and self.watcher.device.is_simulated:
+            self._stop_listening = sizing.listen(self._heard)
+        elif not is_wanted and self._stop_listening is not None:
+            self._stop_listening()
+            self._stop_listening = None
 
 
 class Reader:
@@ -125,12 +139,17 @@ class Reader:
         if self._given == self._data.batches and self._read < self._given:
             raise StopIteration
         self._readers.is_fetching = True
+        self._readers.listen_closely(False)
         try:
             batch = self._repeated() if self._may_repeat() else self._real()
         finally:
             self._readers.is_fetching = False
         self._given += 1
         self._watcher.input_shape, self._used = None, self._watcher.values_used
+        self._source.given += 1
+        if self._source.given <= _CLOSELY and not self._readers.is_scanning:
+            with self._watcher.device.clock.paused():
+                self._readers.listen_closely(True)
         return batch
 
     def _begin(self) -> ReadAhead:
@@ -190,6 +209,8 @@ class Reader:
         clock, source = self._watcher.device.clock, self._source
         ahead = self._ahead or self._begin()
         is_modelled = self._loader.num_workers and self._read and self._watcher.device.is_simulated
+        budget = Budget(self._limit, waits=bool(self._loader.num_workers))
+        budget.start()
         began, before = _now(), clock.host_seconds()
         try:
             if is_modelled:
@@ -204,7 +225,7 @@ class Reader:
             raise
         with clock.paused():
             cost = _now() - began
-            self._readers.seconds += cost + (0 if self._read else self._starting)
+            self._readers.seconds += budget.seconds() + (0 if self._read else self._starting)
             if self._read:
                 source.timed(cost, cost if is_modelled else clock.host_seconds() - before)
             else:

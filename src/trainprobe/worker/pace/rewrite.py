@@ -6,9 +6,11 @@ from typing import Any
 
 from trainprobe.worker.pace import branches
 from trainprobe.worker.pace.harmless import Harmless
+from trainprobe.worker.pace.rewrite_counters import Counters
 
 _HELPERS = {
     "trainprobe.worker.pace.loops": ("paced", "forever"),
+    "trainprobe.worker.pace.counters": ("added", "noted"),
     "trainprobe.worker.pace.branches": ("tested", "compared"),
 }
 _PURE = (
@@ -25,13 +27,14 @@ def pace_loops(tree: ast.Module, filename: str) -> ast.Module:
         return tree  # it compiles bytecode, and would not understand ours
     loops, tests = _Loops(), _Tests(filename, Harmless(tree))
     tests.find_arms(tree)
-    tree = tests.visit(loops.visit(tree))
+    counters = Counters(_call, loops.covered)
+    tree = tests.visit(counters.visit(loops.visit(tree)))
     helpers = [
         ast.ImportFrom(module, [ast.alias(name, _alias(name)) for name in names], 0)
         for module, names in _HELPERS.items()
     ]
     start = _after_preamble(tree)
-    tree.body[start:start] = helpers if loops.changed or tests.numbers else []
+    tree.body[start:start] = helpers if loops.changed or counters.changed or tests.numbers else []
     return tree
 
 
@@ -58,7 +61,9 @@ def _after_preamble(tree: ast.Module) -> int:
 
 
 class _Loops(ast.NodeTransformer):
-    changed = False
+    def __init__(self) -> None:
+        self.changed = False
+        self.covered: set[ast.AST] = set()  # tests that a loop is given as functions
 
     def visit_ClassDef(self, node: ast.ClassDef) -> Any:
         """A loop in a class's own body would leave our variable among its attributes."""
@@ -69,7 +74,8 @@ class _Loops(ast.NodeTransformer):
         tests = _counter_tests(node)
         self.generic_visit(node)
         if self._is_paced(node.body):
-            node.iter = _call("paced", node.iter, node.iter, *tests)
+            node.iter = _call("paced", node.iter, node.iter, *tests.values())
+            self.covered.update(tests)
         return node
 
     def visit_While(self, node: ast.While) -> Any:
@@ -148,20 +154,20 @@ def _operand(value: ast.expr, number: int) -> ast.expr:
     return _call("compared", value, number, value.col_offset, value)
 
 
-def _counter_tests(loop: ast.For) -> list[ast.expr]:
+def _counter_tests(loop: ast.For) -> dict[ast.AST, ast.expr]:
     """The body's tests of the loop's counter, such as `step % 500 == 0`, as functions of it."""
     counter = loop.target.elts[0] if isinstance(loop.target, ast.Tuple) else loop.target
     if not isinstance(counter, ast.Name):
-        return []
+        return {}
     tests = [node.test for node in ast.walk(loop) if isinstance(node, ast.If | ast.IfExp)]
     parameters = ast.arguments([], [ast.arg(counter.id)], None, [], [], None, [])
-    return [
-        ast.Lambda(parameters, copy.deepcopy(part))
+    return {
+        part: ast.Lambda(parameters, copy.deepcopy(part))
         for test in tests
         for part in _parts(test)
         if all(map(_is_pure, ast.walk(part)))
         and any(isinstance(node, ast.Name) and node.id == counter.id for node in ast.walk(part))
-    ]
+    }
 
 
 def _is_pure(node: ast.AST) -> bool:

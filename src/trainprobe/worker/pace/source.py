@@ -29,6 +29,7 @@ class Source:
         self.data = data
         self.pool: list[Any] = []
         self.batches = 0  # read since the data last changed
+        self.given = 0
         self.cost = 0.0  # what reading a batch takes here
         self.seconds = 0.0  # and on the program's clock
         self.first_cost = 0.0  # of a pass's first, with starting its workers

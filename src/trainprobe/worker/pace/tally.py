@@ -1,4 +1,4 @@
-"""Keeps count of the program's loops: their iterations, their time and the memory they leave."""
+"""Keeps count of the program's loops: their iterations and their time."""
 
 from collections.abc import Mapping
 
@@ -9,17 +9,16 @@ from trainprobe.records.loops import (
     VALIDATION,
     Loop,
     Position,
-    Trend,
     no_times,
     plus,
 )
 from trainprobe.worker.devices.base import Device
 from trainprobe.worker.observe.phases import Phases
-from trainprobe.worker.pace.growth import Ballast, Rates
-from trainprobe.worker.pace.laps import Kind
-from trainprobe.worker.pace.passes import Family, Pass
+from trainprobe.worker.pace.forecast import Forecast
+from trainprobe.worker.pace.laps import kind_of
+from trainprobe.worker.pace.passes import LONG, Family, Pass
+from trainprobe.worker.pace.projector import Projector
 
-LONG = 8  # iterations
 _MILESTONES = 512
 
 
@@ -28,10 +27,9 @@ class Tally:
         self.open: list[Pass] = []
         self._activity, self._device, self._phases = activity, device, phases
         self._families: dict[object, Family] = {}
-        self._ballast = Ballast()
+        self._growth = Projector(device, phases, self.open)
         self._skipped_steps = 0.0
         self._milestone_gap = 1e-3
-        phases.on_peak = self._on_peak
 
     def work(self) -> tuple[int, int, int]:
         done = self._activity
@@ -74,36 +72,47 @@ class Tally:
             now = clock.times.copy()
             times, this.mark = plus(now, this.mark, -1), now
             is_warm = this.laps > (family.loop.passes == 1)
-            this.lap_times.add(this.lap_kind, times, is_warm)
+            if not this.cut:
+                this.marks.lap(this.laps + 1, this.at, family.habits)
+            holding = [each for each in family.habits.each_lap or () if each.outcome]
+            kind = kind_of(this.answers).union(holding)
+            this.lap_times.add(kind, times, is_warm)
+            this.answered.add(this.answers)
             if is_warm:
                 family.warm, family.warm_count = plus(family.warm, times), family.warm_count + 1
             this.laps += 1
             this.is_outer, this.holds_loop = this.holds_loop, False
-            if not this.cut and this.series.is_due:
-                if self._phases.current == "evaluation":  # one span, however many calls it has
-                    self._phases.split()
-                this.series.add(this.at, self._ballast.on_top_of(self._device.live_by_site()))
-            if this.laps == 1:
-                self._first_lap(this, family)
+            self._growth.lap(this, family, kind)
+            if this.laps == 1 and this.kind == "loader" and not this.is_drawn_from:
+                self._phases.is_later_epoch |= family.loop.trains
             self._note_milestone(sum(now))
         return True
 
-    def skip(self, this: Pass, kinds: Mapping[Kind, int]) -> None:
-        """Count iterations that will not run, by their kinds."""
+    def cut(self, this: Pass, follows_counters: bool) -> None:
+        assert this.family is not None
+        this.cut, habits = True, this.family.habits
+        this.family.leftovers.add((), self._device.live_by_site(), ())
+        if follows_counters:
+            this.forecast = Forecast(this.marks.rates(this.at, habits), this.at, habits)
+
+    def skip(self, this: Pass, kinds: Mapping[tuple[bool, ...], int]) -> None:
+        """Count iterations that will not run, by their answers to the loop's tests."""
         family, count = this.family, sum(kinds.values())
         if family is None or not count:
             return
         clock = self._device.clock
         with clock.paused():
-            basis, times = this.lap_times.after(family.laps), no_times()
-            for kind, number in kinds.items():
-                times = plus(times, basis.mean(kind), number)
+            mix = this.mix(kinds)
+            times = this.times_of(mix)
             clock.skip(times)
+            if this.forecast is not None and this.forecast.has_counters:
+                this.forecast.advance(count)
+                self._activity.has_advanced = True
             this.mark = plus(this.mark, times)
             family.warm, family.warm_count = plus(family.warm, times), family.warm_count + count
             steps = family.steps + self.position().step - this.start_step
             self._skipped_steps += count * steps / (family.loop.iterations + this.at)
-            self._project(this, family, count)
+            self._growth.project(this, family, count, mix)
             this.at, this.skipped = this.at + count, this.skipped + count
             self._note_milestone(sum(clock.times))
 
@@ -118,10 +127,11 @@ class Tally:
             family = this.family or self._attach(this)
             if this.cut and not is_left:
                 family.loop.is_open_ended |= this.remaining is None
-                self.skip(this, {this.lap_kind: this.remaining or 0} if this.laps else {})
+                self.skip(this, {this.answers: this.remaining or 0} if this.laps else {})
             if not this.skipped:
-                self._note_trend(this)
+                self._growth.note_trend(this)
             if not this.cut:
+                this.marks.rates(this.at - is_left, family.habits)
                 family.left_at = this.at if is_left and this.at > LONG else None
             self._close(this, family)
             self.open.remove(this)
@@ -130,7 +140,7 @@ class Tally:
     def note_trends(self) -> None:
         for each in self.open:
             if not each.cut:
-                self._note_trend(each)
+                self._growth.note_trend(each)
 
     def finish(self) -> None:
         self._activity.position = self.position()
@@ -152,19 +162,6 @@ class Tally:
         family = this.family = self._families[key]
         family.loop.passes += 1
         return family
-
-    def _first_lap(self, this: Pass, family: Family) -> None:
-        loop, live = family.loop, this.series.first[0].live if this.series.first else {}
-        if this.kind == "loader" and loop.trains and not this.is_drawn_from:
-            self._phases.is_later_epoch = True
-        if loop.trend and family.opening is not None:
-            site = loop.trend.site
-            gained = live.get(site, 0) - family.opening.get(site, 0)
-            expected = family.rates.by_site.get(site, 0) if family.rates else 0
-            loop.trend.outlives = (
-                0 < 0.75 * expected * loop.iterations / (loop.passes - 1) <= gained
-            )
-        family.opening = live
 
     def _close(self, this: Pass, family: Family) -> None:
         loop, clock = family.loop, self._device.clock
@@ -202,53 +199,6 @@ class Tally:
         self._phases.is_later_epoch &= not is_epoch
         if is_epoch and self._phases.current in ("inputs", "between epochs", "evaluation"):
             self._phases.enter(self.idle_phase())
-
-    def _rates(self, this: Pass) -> Rates | None:
-        """A short pass goes by the long one before it, unless a queue has since filled."""
-        family = this.family
-        assert family is not None
-        if family.rates is None or len(this.series.samples) >= LONG * 2:
-            family.rates = this.series.rates() or family.rates
-        elif len(this.series.first) > 1:
-            for site in [
-                s for s in family.rates.every_lap if not this.series.gains_in_every_lap(s)
-            ]:
-                self._ballast.drop(site)
-                self._phases.retract()
-                family.rates.by_site.pop(site, None)
-        return family.rates if family.rates and family.rates.by_site else None
-
-    def _note_trend(self, this: Pass) -> Rates | None:
-        if this.family is None:
-            return None
-        loop, rates = this.family.loop, self._rates(this)
-        if rates is None:
-            loop.trend = None
-            return None
-        site = max(rates.by_site, key=rates.by_site.__getitem__)
-        if self._device.is_rebuilt(site):  # the old and the new then exist together
-            rates.of_peak = max(rates.of_peak, rates.total + rates.by_site[site])
-        outlives = bool(loop.trend and loop.trend.outlives)
-        at = this.at, loop.iterations + this.at
-        loop.trend = Trend(rates.total, rates.of_peak, site, this.series.recent_peak, *at, outlives)
-        return rates
-
-    def _project(self, this: Pass, family: Family, count: int) -> None:
-        rates = self._rates(this) if this.skipped else self._note_trend(this)
-        if rates is not None:
-            live = self._device.live_by_site()
-            self._phases.split()  # what ran so far stood without it
-            for site, rate in rates.by_site.items():
-                self._ballast.add(site, rate * count, live.get(site, 0))
-            this.series.peak = round(this.series.recent_peak + rates.of_peak * count)
-            self._phases.project(this.series.peak)
-
-    def _on_peak(self, peak: int) -> int:
-        extra = self._ballast.total(self._device.live_by_site()) if self._ballast else 0
-        for each in self.open:
-            if peak + extra > each.series.peak:
-                each.series.peak = peak + extra
-        return extra
 
     def _note_milestone(self, seconds: float) -> None:
         milestones = self._activity.milestones

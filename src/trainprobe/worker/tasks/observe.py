@@ -21,7 +21,7 @@ from trainprobe.worker.launch.run import Outcome, launch_assumptions, run_target
 from trainprobe.worker.observe import current
 from trainprobe.worker.observe.host import Host
 from trainprobe.worker.observe.watcher import Watcher
-from trainprobe.worker.pace import branches, feed, frameworks, loaders
+from trainprobe.worker.pace import branches, counters, feed, frameworks, loaders
 from trainprobe.worker.pace.rewrite import pace_loops
 
 _KEPT_UPDATES = 64
@@ -41,7 +41,7 @@ def start_watching(trial: Trial, channel: Channel) -> Watcher:
     device = open_device(trial, track=not timing.step_seconds)
     watcher = Watcher(Hooks(channel.fail, threads=True), device, _pace(trial), timing)
     watcher.say, watcher.activity.cores = channel.progress, feed.cores()
-    watcher.on_first_model = branches.begin
+    watcher.on_first_model = _reached_its_model
     watcher.ranks = watcher.activity.replicas = trial.world.size if trial.world else 1
     if trial.world is not None and trial.device is not None:
         _watch_real_rank(trial, watcher, channel)
@@ -69,6 +69,11 @@ def start_watching(trial: Trial, channel: Channel) -> Watcher:
         _simulate(trial, watcher, channel)
     _report_before_timeout(trial, watcher, channel)
     return watcher
+
+
+def _reached_its_model() -> None:
+    branches.begin()
+    counters.begin()
 
 
 def _pace(trial: Trial) -> Pace:

@@ -5,6 +5,7 @@ from typing import NoReturn
 import torch
 from torch import nn
 
+from trainprobe.gpu.device.card import card
 from trainprobe.gpu.replay.gradients import Engine
 from trainprobe.gpu.replay.passes import Passes, hooking
 from trainprobe.worker.hooks.listener import Listener
@@ -18,6 +19,10 @@ def install(watcher: Watcher) -> None:
         watcher.activity.is_surprised = True
         watcher.pacer.stop("a call that had been skipped was needed after all")
 
+    def selected() -> None:
+        watcher.values_used += 1
+
+    card.on_selection = selected
     hooks, engine = watcher.hooks, Engine(surprised)
     modules, updates = Modules(watcher, engine), Updates(watcher, engine)
 
