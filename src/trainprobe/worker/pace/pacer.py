@@ -136,7 +136,8 @@ class Pacer(Tally):
             return False
         outer_time = min(self._thinned_at, limit) + _OUTER * limit
         if this.is_outer:
-            return seconds > outer_time and (this.length or math.inf) > _STAGES
+            untold = this.laps if this.family.holds_folds else math.inf  # as from KFold.split
+            return seconds > outer_time and (this.length or untold) > _STAGES
         has_time = self._thinned_at == math.inf and seconds < _GRACE * limit
         if this.family.loop.passes == 1 and this.laps < _GROWING_LAPS:
             has_time |= seconds - this.start_seconds < self.pace.effort * _GROWING_SECONDS

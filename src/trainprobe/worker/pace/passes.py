@@ -26,7 +26,7 @@ class Family:
     leftovers: Leftovers = field(default_factory=Leftovers)
     habits: Habits = field(default_factory=Habits)
     opening: Live | None = None  # what was live after the last pass's first iteration
-    left_at: int | None = None  # where the program last broke out of it
+    left_at: int | None = None  # where the program last broke out of it, or it ran out
     holds_epochs: bool = False  # each iteration contains a whole training loop
     holds_folds: bool = False  # or a whole loop over epochs
 

@@ -132,7 +132,8 @@ class Tally:
                 self._growth.note_trend(this)
             if not this.cut:
                 this.marks.rates(this.at - is_left, family.habits)
-                family.left_at = this.at if is_left and this.at > LONG else None
+                tells = this.at > LONG if is_left else this.length is None  # as a generator's end
+                family.left_at = this.at if tells else None
             self._close(this, family)
             self.open.remove(this)
             self._tell_parent(this, family)
