@@ -62,6 +62,22 @@ def test_an_earlier_stage_is_not_start_up(program, planned):
     assert plan.parts_seconds["startup"] < 100 and "epochs" not in plan.settings
 
 
+def test_epochs_that_grow_dearer_ask_for_a_mark(program, planned):
+    loop = "for epoch in range(6):\n for x in DataLoader(Data(40), 10): step(x); spend(9 * epoch)"
+    plan, _ = on_a_card(planned, program(loop), 300)
+    assert plan.counted_loop and "epochs" not in plan.settings
+
+
+def test_steps_are_not_rounded_to_a_few_epochs(program, planned):
+    name = program("""
+        batches = iter(DataLoader(Data(1000), 10))
+        for count in range(20):
+            step(next(batches))
+            spend(100)
+        """)
+    assert on_a_card(planned, name, 16_850)[0].settings["steps"] == 160
+
+
 def test_a_length_and_a_batch_size_together(program, planned):
     name = program("""
         for epoch in range(int(sys.argv[1])):

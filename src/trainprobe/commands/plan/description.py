@@ -65,11 +65,15 @@ def _headline(plan: Plan, result: PlanResult) -> Answer:
             Answer("TOO SLOW", "bad", where + _as_written(plan), plan.reason), plan
         )
     if plan.counted_loop:
-        laps = plan.epochs if plan.dataset_samples else plan.batches
+        laps = (
+            plan.batches
+            if plan.samples != plan.dataset_samples and plan.epochs == 1
+            else plan.epochs
+        )
         work = f"{_count(laps, 'iteration')} of the loop at {plan.counted_loop}"
     elif "steps" in plan.settings and plan.marked_value:
         work = f"{plan.marked_value:,} in {{steps}}"
-    elif "steps" in plan.settings and not plan.dataset_samples and plan.epochs == 1:
+    elif "steps" in plan.settings and plan.samples != plan.dataset_samples and plan.epochs == 1:
         work = _count(plan.batches, "step")
     else:
         work = f"{_count(plan.epochs, 'epoch')} of {_count(plan.samples, 'sample')}"

@@ -27,6 +27,7 @@ from trainprobe.units import format_duration
 
 _ORDER = ("startup", "stages", "training", "input", "validation", "saving", "other", "finish")
 
+_FEW_EPOCHS = 10  # below which a program that counts steps would lose much by rounding to them
 _LENGTHS = ("epochs", "steps", "samples")
 
 
@@ -87,6 +88,10 @@ class Planner:
         assert schedule is not None and shape is not None
         if samples or epochs:
             return samples, epochs
+        if schedule.samples and shape.counts_steps and shape.steps.site:
+            whole = most_work(schedule, self.training_seconds, schedule.samples, None)
+            if whole is None or whole.epochs < _FEW_EPOCHS:
+                return None, 1
         if schedule.samples:
             return schedule.samples, None
         if shape.loader is not None:
@@ -213,9 +218,9 @@ def _with_its_loop(plan: Plan, candidate: Candidate) -> Plan:
     plan.counted_loop = str(shape.whole.site)
     plan.settings = {k: v for k, v in plan.settings.items() if k not in _LENGTHS}
     text = (
-        f"The plan counts iterations of the loop at {shape.whole.site}, which may not be a setting "
-        "of the program. For a number to paste, mark the setting with {epochs} or {steps}, as in "
-        "--set EPOCHS={epochs}."
+        f"The plan counts iterations of the loop at {shape.whole.site} at their mean time, which "
+        "may not be what a setting of the program does. For a number to paste, mark the setting "
+        "with {epochs} or {steps}, as in --set EPOCHS={epochs}."
     )
     return plan.warned(Notice("time", text))
 

@@ -10,15 +10,15 @@ from trainprobe.commands.speed.seconds import Parts, Seconds
 from trainprobe.gpu.timing.step import step_time
 from trainprobe.records.activity import Activity
 from trainprobe.records.gpu import Gpu
-from trainprobe.records.loops import SLOTS, Loop, Times, no_times, plus
+from trainprobe.records.loops import PREDICTED, SLOTS, Loop, Times, no_times, plus
 from trainprobe.units import format_duration
 
 # Allowances for what the virtual GPU skips. They are not measurements.
 _STARTING_CUDA = Seconds(0.5, 2.0, 4.0)
 _MAKING_A_PARAMETER = Seconds(1 / 1e9, 1 / 150e6, 1 / 50e6)  # drawing it, or reading it from disk
 _COMPILING_AN_OPERATOR = Seconds(0.02, 0.08, 0.3)  # the low end is for a warm cache
-_SLOW_HOST = 1.45  # a slow end beyond this is worth a warning
 _MOST_MARGIN = 1.3  # on predicted time, or a plan would leave a third of its budget unused
+_WORTH_SAYING = 0.1  # of a batch's time, by which its slow end is beyond that margin
 
 
 @dataclass
@@ -38,7 +38,7 @@ def schedule_of(
     samples, batches = epoch_length(activity, shape, size)
     batch, around = run.batch(size, feeding), run.around_the_stages(imports)
     found = Schedule(around + run.once(), batch, run.epoch(), size, samples, batches, shape.rounds)
-    found = replace(found, notes=run.notes())
+    found = replace(found, notes=run.notes(batch))
     if activity.epochs and batches and activity.shortened:
         return run.as_announced(found, activity.epochs, batches)
     return replace(found, written=run.summed(batch, around))
@@ -129,7 +129,7 @@ class _Run:
         time = found.once + batch * stated + epoch * math.ceil(epochs)
         return replace(found, batch=batch, epoch=epoch, written=Written(time, stated))
 
-    def notes(self) -> list[str]:
+    def notes(self, batch: Parts) -> list[str]:
         activity, shape = self._activity, self._shape
         notes = [
             f"Nothing says how long the loop at {loop.site} is, so the plan counts only the "
@@ -142,7 +142,8 @@ class _Run:
             notes.append(
                 f"Start-up has {allowance} for torch.compile: an allowance, not a measurement."
             )
-        if self._spread.high > _SLOW_HOST:
+        beyond = sum(shape.steps.lap[PREDICTED:]) * (self._spread.high - _MOST_MARGIN)
+        if beyond > _WORTH_SAYING * batch.total.likely:
             notes.append(
                 f"At the slow end, the steps could take {self._spread.high:.1f} times as "
                 f"long as predicted, and the plan allows {_MOST_MARGIN}. Keep time back with "

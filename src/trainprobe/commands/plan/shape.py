@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 from trainprobe.commands.speed import pipeline
 from trainprobe.records.activity import Activity
-from trainprobe.records.loops import INPUT, PREDICTED, TRAINING, Loop, no_times, plus
+from trainprobe.records.loops import INPUT, PREDICTED, TRAINING, Loop, Position, no_times, plus
 
 _EPOCH_UPDATES = 2  # a pass with fewer goes over the parts of one step
+_UNEVEN = 0.08  # of the time in all epochs, by which the first half may be early or late
+_WARM_UP = 5.0  # seconds
 
 
 @dataclass
@@ -50,11 +53,26 @@ def shape_of(activity: Activity) -> Shape | None:
 
 
 def is_ambiguous(activity: Activity, shape: Shape) -> bool:
-    """Whether the program's own number of epochs could belong to another loop, or to several."""
+    """Whether the program's own number of epochs could mean something else than the plan's."""
     beside = [p for p in activity.loops if p.parent is shape.whole.parent and p.trains and p.site]
     is_nested = shape.outer not in (None, shape.steps.parent)
     is_repeated = shape.outer is not None and shape.outer.passes > shape.rounds
-    return is_nested or is_repeated or sum(not p.is_drawn_from for p in beside) > 1
+    has_stages = sum(not loop.is_drawn_from for loop in beside) > 1
+    return is_nested or is_repeated or has_stages or _is_uneven(activity, shape)
+
+
+def _is_uneven(activity: Activity, shape: Shape) -> bool:
+    """Whether later epochs cost more or less, as when images grow or layers are unfrozen."""
+    if shape.outer is None or shape.outer.parent or activity.epochs or shape.outer.iterations < 2:
+        return False
+    outer, epochs = shape.outer, shape.outer.iterations
+    share = epochs // 2 / epochs
+    step, seconds = share * activity.position.step, sum(outer.times)
+    for (start, a), (end, b) in pairwise([(outer.began, Position()), *activity.milestones]):
+        if a.step <= step < b.step:
+            reached = start + (end - start) * (step - a.step) / (b.step - a.step)
+            return abs(reached - outer.began - share * seconds) > max(_UNEVEN * seconds, _WARM_UP)
+    return False
 
 
 def _epochs(steps: Loop, activity: Activity) -> Loop | None:
