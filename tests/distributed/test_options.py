@@ -64,10 +64,20 @@ def test_real_ranks_see_only_gpus_of_the_allocation():
 def test_a_ring_by_hand():
     [gpu] = find_gpus("a100-80gb")
 
-    def seconds(kind, ranks, nodes):
-        arguments = {"kind": kind, "bytes": 1e9, "ranks": ranks, "nodes": nodes, "network": 10e9}
+    def seconds(kind, ranks, nodes, size=1e9):
+        arguments = {"kind": kind, "bytes": size, "ranks": ranks, "nodes": nodes, "network": 10e9}
         return collective_seconds(Operator(COLLECTIVE, arguments, (), ()), gpu)
 
-    assert seconds("all_gather", 8, 1) == pytest.approx(7 * 2e-6 + 7 / 8 / (0.75 * 300))
+    assert seconds("all_gather", 8, 1) == pytest.approx((7 * 2.2e6 + 7 / 8 * 1e9) / 225e9)
     assert seconds("all_reduce", 8, 1) == 2 * seconds("reduce_scatter", 8, 1)
-    assert seconds("all_gather", 16, 2) == pytest.approx(14 * 2e-6 + 1e-5 + 15 / 16 / 7.5)
+    assert seconds("all_gather", 16, 2) == pytest.approx(15 * 1e-5 + 15 / 16 / 7.5)
+    assert seconds("all_gather", 8, 1, 800) == pytest.approx(7 * 3e-6 + 2 * 700 / 225e9)
+
+
+def test_a_switch_that_adds_beats_the_ring_from_three_cards_on():
+    def seconds(kind, ranks):
+        arguments = {"kind": kind, "bytes": 1e10, "ranks": ranks, "nodes": 1}
+        return collective_seconds(Operator(COLLECTIVE, arguments, (), ()), *find_gpus("h100"))
+
+    assert seconds("all_reduce", 2) == 2 * seconds("all_gather", 2)
+    assert seconds("all_reduce", 8) == pytest.approx(1e10 / 270e9, rel=0.01)

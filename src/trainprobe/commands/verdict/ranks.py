@@ -122,8 +122,8 @@ def _simulation_notes(world: World, fit: Fit) -> list[str]:
         )
     if fit.step_seconds:
         notes.append(
-            "The time of collectives comes from the links' nominal rates and is unvalidated: it "
-            "has not been compared with any measurement."
+            "The time of collectives comes from the links' nominal rates. Over PCIe and between "
+            "machines it is unvalidated."
         )
     if fit.step_seconds and world.nodes > 1 and world.network_bytes_per_second is None:
         notes.append(
