@@ -3,7 +3,7 @@
     python benchmarks/time_accuracy.py [--rows]
 
 Each row is predicted three times, by constants fitted without its model's family, without its
-card, and without both. The first run traces the workloads, which takes about ten minutes;
+card, and without both. The first run traces the workloads, which takes about half an hour;
 later ones take under three.
 """
 
@@ -24,7 +24,7 @@ from trainprobe.gpu.timing.predict import Lanes, Prediction
 
 FOLDS = 5
 SCHEMES = ("family", "card", "both")
-TRAINING_TARGET, H100_TARGET, COVERAGE_TARGET = 0.12, 0.139, 0.8
+TRAINING_TARGET, H100_TARGET, PAIR_TARGET, COVERAGE_TARGET = 0.12, 0.139, 0.15, 0.8
 
 
 @dataclass
@@ -99,12 +99,19 @@ def print_rivals(rows: list[Row]) -> None:
 def print_targets(rows: list[Row]) -> bool:
     training = [row for row in rows if row.case.trains]
     h100 = [row for row in rows if row.case.group == "mem-run-estimator"]
+    t4 = [row for row in rows if row.case.gpu.name == "t4"]
+    pairs = [row for row in rows if row.case.ranks == 2]
+    compiled = [row for row in rows if row.case.is_compiled]
     outcomes = []
     print()
     for scheme in SCHEMES:
         for name, value, target, sign in (
             ("error on training rows", mean_error(training, scheme), TRAINING_TARGET, 1),
             ("error on the H100 rows", mean_error(h100, scheme), H100_TARGET, 1),
+            ("error on the T4 rows", mean_error(t4, scheme), TRAINING_TARGET, 1),
+            ("error on two GPUs", mean_error(pairs, scheme), PAIR_TARGET, 1),
+            ("error on compiled rows", mean_error(compiled, scheme), TRAINING_TARGET, 1),
+            ("compiled rows in the range", coverage(compiled, scheme), COVERAGE_TARGET, -1),
             ("training rows in the range", coverage(training, scheme), COVERAGE_TARGET, -1),
             ("all rows in the range", coverage(rows, scheme), COVERAGE_TARGET, -1),
         ):

@@ -12,9 +12,19 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
+from recent_rows import traced_runs
 from scipy import sparse
 from time_priors import priors
-from time_rows import SEED, Trace, chosen_rows, family, load_trace, read_table, trace_missing
+from time_rows import (
+    SEED,
+    Trace,
+    chosen_rows,
+    family,
+    load_trace,
+    read_table,
+    trace_missing,
+    trace_path,
+)
 
 from trainprobe.gpu.catalogue.cards import find_gpu
 from trainprobe.gpu.timing import rates
@@ -23,6 +33,7 @@ from trainprobe.gpu.timing.kernels import Setting
 from trainprobe.gpu.timing.work import kernels_of
 from trainprobe.records.activity import Operator, TensorSpec
 from trainprobe.records.gpu import Gpu
+from trainprobe.records.world import COLLECTIVE
 
 PRIORS = priors()
 NAMES = list(PRIORS)
@@ -30,6 +41,7 @@ COLUMN = {name: i for i, name in enumerate(NAMES)}
 HOST = [name for name in NAMES if name.startswith("host.")]
 # So that no source decides alone, the rows of the large ones count for less.
 WEIGHTS = {"timm train": 0.5, "timm infer": 0.15, "operator": 0.05}
+OVERLAPPED = ("trainprobe::upload", "trainprobe::download", COLLECTIVE)  # the fit leaves them out
 NOISE = 0.1  # in the logarithm of a time; beyond it, errors count linearly
 COVERAGE = 0.95  # of the fitted rows, so that the range still holds 80% of others
 OPERATORS_SAMPLED = 250  # for each table and card
@@ -47,6 +59,8 @@ class Case:
     seconds: float
     trace: Trace
     trains: bool = False
+    ranks: int = 1
+    is_compiled: bool = False
 
 
 def model_cases() -> tuple[list[Case], list[str]]:
@@ -55,7 +69,7 @@ def model_cases() -> tuple[list[Case], list[str]]:
     trace_missing(rows)
     cases, left = [], []
     for row in rows:
-        if isinstance(trace := load_trace(row), str):
+        if isinstance(trace := load_trace(trace_path(row)), str):
             left.append(f"{row['case_id']}: {trace}")
             continue
         backend = {
@@ -66,6 +80,14 @@ def model_cases() -> tuple[list[Case], list[str]]:
         group = f"timm {row['mode']}" if row["source"] == "timm" else row["source"]
         facts = family(row["model"]), find_gpu(row["gpu"]), backend, float(row["value"]) / 1e3
         cases.append(Case(row["case_id"], group, *facts, trace, row["mode"] == "train"))
+    for run, trace in traced_runs():
+        if isinstance(trace, str):
+            left.append(f"{run.name}: {trace}")
+            continue
+        backend = {"cudnn_benchmark": False} | run.backend
+        facts = family(run.family), find_gpu(run.gpu), backend, run.seconds, trace
+        trains = run.row["metric"] != "forward_time"
+        cases.append(Case(run.name, run.owner, *facts, trains, run.ranks, run.is_compiled))
     return cases, left
 
 
@@ -119,7 +141,7 @@ class Problem:
             work: Counter[str] = Counter()
             for index, times in Counter(case.trace.sequence).items():
                 call = case.trace.operators[index]
-                if call.name in ("trainprobe::upload", "trainprobe::download"):
+                if call.name in OVERLAPPED:
                     continue
                 kernels = kernels_of(call, setting)
                 for name, amount in host_work(call, kernels, case.gpu).items():

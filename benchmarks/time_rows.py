@@ -22,6 +22,7 @@ SEED = 0
 TRAINED_MODELS = 300  # of the timm models that have training rows
 INFERRED_MODELS = 200  # of those that have inference rows
 
+_WAIT = Operator("trainprobe::download", {"bytes": 4, "waits": True}, (), ())
 _SETTINGS = (
     "source", "model", "model_args", "mode", "batch", "input_shape", "precision", "optimizer",
     "memory_format", "checkpointing", "attention",
@@ -41,6 +42,13 @@ _RELATIVES = {
 class Trace:
     operators: list[Operator]
     sequence: list[int]
+
+    @staticmethod
+    def of(operators: list[Operator], calls: list[int]) -> "Trace":
+        """With only the operators that are called, and a wait for the device at the end."""
+        places = {index: place for place, index in enumerate(dict.fromkeys(calls))}
+        kept = [*(operators[index] for index in places), _WAIT]
+        return Trace(kept, [*(places[index] for index in calls), len(places)])
 
 
 def read_table(name: str) -> list[dict[str, str]]:
@@ -103,16 +111,15 @@ def trace_path(row: dict[str, str]) -> Path:
     return CACHE / f"{hashlib.sha256(settings(row).encode()).hexdigest()[:16]}.pickle.gz"
 
 
-def save_trace(row: dict[str, str], trace: Trace | str) -> None:
+def save_trace(path: Path, trace: Trace | str) -> None:
     """A string says why there is no trace."""
     CACHE.mkdir(parents=True, exist_ok=True)
-    partial = trace_path(row).with_suffix(f".{os.getpid()}")
+    partial = path.with_suffix(f".{os.getpid()}")
     partial.write_bytes(gzip.compress(pickle.dumps(trace), 1))
-    partial.replace(trace_path(row))
+    partial.replace(path)
 
 
-def load_trace(row: dict[str, str]) -> Trace | str:
-    path = trace_path(row)
+def load_trace(path: Path) -> Trace | str:
     return pickle.loads(gzip.decompress(path.read_bytes())) if path.exists() else "not traced"
 
 

@@ -24,14 +24,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from trainprobe.gpu.catalogue.cards import find_gpu
 from trainprobe.gpu.device.card import card
-from trainprobe.records.activity import Operator
 from trainprobe.records.trial import Target, Trial
 from trainprobe.worker.devices.select import prepare
 
 CASES = Path(__file__).resolve().parent / "memory_cases"
 GPUS = {"mem-run-estimator": "h100", "fitcheck": "t4"}
-# Every source waits for the device at the end of each step.
-WAIT = Operator("trainprobe::download", {"bytes": 4, "waits": True}, (), ())
 
 
 class Enough(Exception):
@@ -39,10 +36,7 @@ class Enough(Exception):
 
 
 def since(start: int) -> Trace:
-    calls = card.sequence[start:]
-    places = {index: place for place, index in enumerate(dict.fromkeys(calls))}
-    operators = [*(card.operators[index] for index in places), WAIT]
-    return Trace(operators, [*(places[index] for index in calls), len(places)])
+    return Trace.of(card.operators, card.sequence[start:])
 
 
 def trace_script(row, _):
@@ -79,7 +73,8 @@ def trace_language_model(row, model):
         output = model(input_ids=tokens)
         logits = max(filter(torch.is_tensor, output.values()), key=torch.numel)
         if trains:
-            cross_entropy(logits.flatten(0, 1), tokens.flatten()).backward()
+            scores = logits.flatten(0, -2)  # a classifier has one row for each sequence
+            cross_entropy(scores, tokens.flatten()[: len(scores)]).backward()
     return since(start)
 
 
@@ -146,9 +141,9 @@ def trace_rows(rows):
         try:
             with torch.device("cuda"):
                 model = model or build(row)
-            save_trace(row, trace(row, model))
+            save_trace(trace_path(row), trace(row, model))
         except Exception as error:
-            save_trace(row, f"{type(error).__name__}: {error}"[:200])
+            save_trace(trace_path(row), f"{type(error).__name__}: {error}"[:200])
 
 
 def main() -> None:
