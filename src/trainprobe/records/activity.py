@@ -169,6 +169,7 @@ class Activity:
     stopped_at: Site | None = None
     thinned_from: Position | None = None
     has_advanced: bool = False  # the program's counters, over iterations that were skipped
+    is_in_short_batch: bool = False  # of a thinned loader; a failure there is the program's own
     replayed: int = 0  # calls and batches that were stood in for
     is_surprised: bool = False  # it stopped because a skipped call turned out to be needed
     unsteady: list[Site | None] = field(default_factory=list)  # skipped calls that then changed

@@ -45,7 +45,7 @@ def run(
         if is_same and record.ending != "stopped":
             return trial, record if activity_of(again).shortened else again, []
         trial, record, activity = careful, again, activity_of(again)
-    if activity.shortened and may_be_our_fault(trial, record):
+    if activity.shortened and not activity.is_in_short_batch and may_be_our_fault(trial, record):
         doubt = f"it then failed, perhaps because of the thinning ({record.detail.rstrip('.')})"
         return trial, replace(record, ending="stopped", detail="it failed"), [doubt]
     return trial, record, []

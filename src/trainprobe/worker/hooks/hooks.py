@@ -136,6 +136,19 @@ class Hooks:
             self.thread.busy = False
             self.overhead += _now() - began
 
+    def quietly(self, function: Callable[..., Any], *details: Any) -> Any:
+        """Run code of ours as a listener's is run, and give its result."""
+        if self._is_deaf():
+            return None
+        began, self.thread.busy = _now(), True
+        try:
+            return function(*details)
+        except Exception as error:
+            self._on_error(error)
+        finally:
+            self.thread.busy = False
+            self.overhead += _now() - began
+
     def _route_steps(self) -> None:
         """torch wraps each class's `step` in its hooks. Ours goes inside them."""
         with_hooks, optimizer = Optimizer.profile_hook_step, cast(Any, Optimizer)

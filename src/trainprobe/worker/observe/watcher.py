@@ -40,6 +40,8 @@ class Watcher(Listener):
         self.hooks, self.places, self.device = hooks, hooks.places, device
         self.say: Callable[[str], None] = lambda text: None
         self.on_first_model: Callable[[], None] = lambda: None
+        # Given a loader and the iterator that reads it, returns the one to use.
+        self.on_batches: Callable[[Any, Any], Any] = lambda loader, batches: batches
         self.host_use: Callable[[], HostUse | None] = lambda: None
         self.ranks = 1
         self.models = Models(device)

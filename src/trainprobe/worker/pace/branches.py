@@ -60,6 +60,11 @@ def begin() -> None:
         test.outcomes, test.is_computed = [0, 0], False
 
 
+def compares_scores() -> bool:
+    """Whether any test has gone by a number that the run computed."""
+    return any(test.is_computed for test in _tests.values())
+
+
 def never_taken(is_guessing: bool) -> Iterator[Branch]:
     for test in _tests.values():
         is_one_way = 0 in test.outcomes and max(test.outcomes) > 1

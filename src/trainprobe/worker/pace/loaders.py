@@ -1,6 +1,8 @@
 """Makes each pass over a data loader a loop that can be thinned, keeping its `len`."""
 
+import itertools
 import statistics
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +20,7 @@ from trainprobe.worker.pace.reading import Readers
 _SCAN = 0.5  # of the time limit, for all loaders together
 _GLANCE = 0.1  # when no batch has differed yet
 _EXTRAS = 2  # of the largest batches, on real ranks
+_READ_AHEAD = 8  # batches, at the most, by a subclass
 _WAITS = 32
 
 
@@ -50,6 +53,7 @@ class Paced:
         self._given = 0
         self._laps: dict[Pass, int] = {}
         self._queue: list[Any] | None = None  # what is left to give, once the pass is cut
+        self._short: Any = None  # its last batch, if that is among them
         size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
         facts = _Facts(length_of(loader.dataset), size, loader.num_workers)
         source = type(loader.dataset), facts.samples, size, type(loader.sampler)
@@ -79,6 +83,7 @@ class Paced:
             return next(self._batches)
         this, pacer = self._pass, self._pacer
         self._watcher.fetching()
+        self._watcher.activity.is_in_short_batch = False
         self._find_its_place()
         if self._given and pacer.lap(this) and self._queue is None and pacer.should_cut(this):
             with self._watcher.device.clock.paused():
@@ -133,6 +138,8 @@ class Paced:
 
     def _chosen(self) -> Any:
         if self._queue:
+            trains = self._watcher.activity.backwards > self._pass.start[1]
+            self._watcher.activity.is_in_short_batch = trains and self._queue[0] is self._short
             return self._queue.pop(0)
         if self._pass.wants_more and self._pass.wants_more():
             self._pass.extras += 1
@@ -156,6 +163,7 @@ class Paced:
         self._watcher.say("looking for the largest batch")
         budget, varies = Budget(pacer.pace.limit, waits=bool(self._facts.workers)), False
         budget.start()
+        ends = deque[Any](maxlen=2)
         with current.unwatched(), self._readers.scanning() as is_worthwhile:
             while (
                 is_worthwhile() and budget.seconds() < (_SCAN if varies else _GLANCE) * budget.limit
@@ -165,7 +173,13 @@ class Paced:
                 except StopIteration:
                     break
                 varies |= self._extremes.add(batch, lambda: batch)  # noqa: B023
-        found, self._extremes = self._extremes.unseen(), Extremes()
+                ends.append(batch)
+            found, self._extremes = self._extremes.unseen(), Extremes()
+            if not pacer.lockstep and self._facts.skip_to_short_batch():
+                ends.extend(itertools.islice(self._batches, _READ_AHEAD))
+                # A full one follows, since the iterations that are visited next reuse the last.
+                self._short = ends.pop() if ends else None
+                found = [self._short, *(found or ends)] if self._short is not None else found
         if pacer.lockstep:  # each rank must run as many
             with current.unwatched():
                 found = [*found, *(self._fresh() for _ in range(_EXTRAS))][:_EXTRAS]
@@ -176,6 +190,7 @@ class _Facts:
     def __init__(self, samples: int | None, batch_size: int | None, workers: int) -> None:
         self.samples, self.batch_size, self.workers = samples, batch_size, workers
         self.feed: Any = None
+        self.skip_to_short_batch: Callable[[], bool] = lambda: False
         self.waits: list[float] = []
 
     def describe(self, loop: Loop) -> None:

@@ -5,8 +5,10 @@ import math
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ from trainprobe.worker.observe.watcher import Watcher
 from trainprobe.worker.pace.batches import length_of
 from trainprobe.worker.pace.budget import Budget
 from trainprobe.worker.pace.feed import ReadAhead
-from trainprobe.worker.pace.source import Source, hurried
+from trainprobe.worker.pace.source import Source, hurried, last_batches
 
 # In units of the time limit:
 _CHEAP = 0.1  # for a pass, which is then read whole even if it cannot hide anything
@@ -57,7 +59,9 @@ class Readers:
         return (os.getpid(), threading.get_ident()) == self._owner
 
     def open(self, loader: DataLoader[Any], start: Callable[[], Any]) -> Any:
-        return Reader(self, self._source(loader), loader, start) if self.is_here else start()
+        if not self.is_here:
+            return start()
+        return self.watcher.on_batches(loader, Reader(self, self._source(loader), loader, start))
 
     @contextmanager
     def scanning(self) -> Iterator[Callable[[], bool]]:
@@ -117,6 +121,9 @@ class Reader:
         self._ready = 0.0  # when the workers would have had the last batch
         self._copies: Iterator[Any] | None = None
         self._ahead: ReadAhead | None = None
+        self._rest: list[Any] | None = None  # once it has skipped to its last batches
+        if readers.facts is not None:
+            readers.facts.skip_to_short_batch = partial(_skip_to_short_batch, weakref.ref(self))
         self._wanted = int(source.has_changed() or source.first_cost < _RECHECK * self._limit)
         if self._wanted or not self._may_repeat():
             self._begin()
@@ -135,6 +142,10 @@ class Reader:
     def __next__(self) -> Any:
         if not self._readers.is_here:
             return next(self._ahead or self._begin())
+        if self._rest is not None:
+            if not self._rest:
+                raise StopIteration
+            return self._rest.pop(0)
         self._note_use()
         if self._given == self._data.batches and self._read < self._given:
             raise StopIteration
@@ -151,6 +162,11 @@ class Reader:
             with self._watcher.device.clock.paused():
                 self._readers.listen_closely(True)
         return batch
+
+    def skip_to_short_batch(self) -> bool:
+        """Make a full batch and the short one all that is left. False if it ends on a full one."""
+        self._rest = last_batches(self._loader) or None
+        return self._rest is not None
 
     def _begin(self) -> ReadAhead:
         watcher, loader = self._watcher, self._loader
@@ -286,3 +302,9 @@ class Reader:
         self._ready = max(self._ready or now, now - ahead) + seconds
         if not clock.pauses:
             clock.spend(max(self._ready - now, 0), INPUT)
+
+
+def _skip_to_short_batch(reference: "weakref.ref[Reader]") -> bool:
+    """The pass must not keep its reader, and with it the workers, alive."""
+    reader = reference()
+    return reader is not None and reader.skip_to_short_batch()

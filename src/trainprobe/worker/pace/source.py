@@ -1,5 +1,6 @@
 """What is known about one loader's data, and copies of its batches."""
 
+import itertools
 import math
 import time
 import weakref
@@ -142,6 +143,23 @@ class Source:
 
         whole = template.build(template.allocate(), ())
         return self._template(mapped(lambda column: column[:rest], whole, is_column))
+
+
+def last_batches(loader: DataLoader[Any]) -> list[Any]:
+    """A full batch and one as short as the last, if the samples do not fill that."""
+    batching: Any = loader.batch_sampler
+    size, sampler = getattr(batching, "batch_size", None), getattr(batching, "sampler", ())
+    samples = length_of(loader.dataset if _is_stream(loader) else sampler)
+    if not (size and samples and samples % size) or getattr(batching, "drop_last", True):
+        return []
+    try:
+        if _is_stream(loader):
+            read = list(itertools.islice(iter(loader.dataset), size))
+        else:
+            read = _Hurried(loader.dataset).__getitems__(list(itertools.islice(sampler, size)))
+        return [loader.collate_fn(read), loader.collate_fn(read[: samples % size])]
+    except Exception:  # it can only be read in a worker
+        return []
 
 
 @contextmanager
