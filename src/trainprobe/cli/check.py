@@ -7,7 +7,7 @@ from trainprobe.records.options import Typed, switch
 
 command = command_for(
     check,
-    "Prove that a training run learns, reloads, resumes and exports.",
+    "Prove that a training run gets to its end, learns, reloads, resumes and exports.",
     gpu=Typed("NAME", "Run on this virtual card, with real values."),
     only=Typed("CHECK[,CHECK]", f"Of {', '.join(CHECKS)}.", kind=list[str], after="set"),
     skip=Typed("CHECK[,CHECK]", "Leave these checks out.", kind=list[str]),

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from trainprobe.records.checks import CHECKS, Check, Evidence, Probe, Reload
+from trainprobe.records.activity import Activity
+from trainprobe.records.checks import CHECKS, Check, DataRead, Evidence, Probe, Rates, Reload
 from trainprobe.records.record import Findings
 from trainprobe.records.trial import Task
 
 KEPT = "kept"  # the folder, in a scratch, of the files that --keep copies
+FIRST_STEPS = 10  # updates; a program that crashes within them has not been checked
 
 # In the order in which a difference in one would cause a difference in the next.
 Kind = Literal[
@@ -36,6 +38,44 @@ class Trained:
     saved: list[SavedModel] = field(default_factory=list)
     unsaved: list[Check] = field(default_factory=list)  # for models that got no further
     longest: int | None = None  # tokens that the main model takes
+    learning: list[Check] = field(default_factory=list)  # the parts that need real values
+    rates: list[float] = field(default_factory=list)  # of the first optimizer, at each update
+    is_cut_short: bool = False  # by --timeout
+    picks_device: bool = False  # a library that it uses would train on a GPU, if there were one
+    has_loader: bool = False
+    has_model: bool = False  # that it called
+    crashed_late: bool = False  # after its first steps, or outside them
+
+
+class Crash(NamedTuple):
+    """What tells a crash that is the program's from one that our shortcuts may have caused."""
+
+    place: str  # the kind of error, and its line
+    message: str
+    # "test": the program's own assert, raise or exit. "count": it may depend on a score, or on how
+    # many iterations ran. "absence": something is missing that a skipped line may have made.
+    kind: Literal["test", "count", "absence", "other"]
+    is_certain: bool = False  # the data, or the size of a last batch, caused it
+    fed: str = ""  # the unusual sample that the program had just been given
+
+
+@dataclass
+class Followed:
+    """The findings of the run to the program's end."""
+
+    activity: Activity = field(default_factory=Activity)
+    steps: int | None = None  # of the real run
+    crash: Crash | None = None
+    data: list[DataRead] = field(default_factory=list)
+    data_faults: list[str] = field(default_factory=list)
+    data_warnings: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)  # the lines of loaders that time ran out for
+    untried: int = 0  # unusual batches that the program was never given
+    batches_checked: int = 0  # as they reached a model
+    too_short_by: float = 0.0  # times as many steps would show where a doubtful schedule leads
+    rates: list[Rates] = field(default_factory=list)
+    learning: list[Check] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 class Origin(NamedTuple):
@@ -72,6 +112,7 @@ class StateHistory:
     saves: list[int] = field(default_factory=list)  # steps taken when a wanted checkpoint was made
     written: list[str] = field(default_factory=list)
     drawn: list[str] = field(default_factory=list)  # the generators that training draws from
+    is_cut_short: bool = False  # by --timeout
     steps: int = 0
 
 
@@ -94,6 +135,17 @@ class Train(CheckTask[Trained]):
     dynamic: tuple[tuple[str, int], ...] = ()  # (input, axis); "" is the first input
     texts: tuple[str, ...] = ()
     keep: bool = False
+
+
+@dataclass(frozen=True)
+class Follow(CheckTask[Followed]):
+    """Take the program to its end, reading its data on the way."""
+
+    entry = "trainprobe.worker.tasks.check.whole_run.task:follow"
+
+    reads_data: bool = True
+    seconds: float | None = None  # after its first update, where the usual limit would not do
+    real_rates: tuple[float, ...] = ()  # the first learning rates, in a run with real values
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-# Each has a module of its name in worker/tasks/check/. See checker.py there.
-CHECKS = ("finite", "update", "reload", "resume", "export")
+CHECKS = ("finite", "update", "reload", "resume", "export", "data", "program", "learning")
 
 Status = Literal["pass", "fail", "skip"]
 
@@ -79,6 +78,27 @@ class Export:
     cases: list[ExportCase] = field(default_factory=list)
 
 
+@dataclass
+class DataRead:
+    """How much of one loader's data was read."""
+
+    role: Literal["training", "validation", "other"]
+    line: str | None
+    samples: int | None  # None for a stream that was not read to its end
+    read: int
+    seconds: float
+
+
+@dataclass
+class Rates:
+    """An optimizer's highest learning rate, at some steps of the real run."""
+
+    optimizer: str
+    steps: list[int]
+    values: list[float]
+    projected_from: int | None = None  # the step from which only its scheduler was run
+
+
 @dataclass(kw_only=True)
 class Evidence:
     """What the result holds besides the fields of every result. A worker fills most of it."""
@@ -100,6 +120,13 @@ class Evidence:
     reloads: list[Reload] = field(default_factory=list)
     resumes: list[Resume] = field(default_factory=list)
     exports: list[Export] = field(default_factory=list)
+    data: list[DataRead] = field(default_factory=list)
+    learning_rates: list[Rates] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)  # the mean of each update that was watched
+    fixed_batch_losses: list[float] = field(default_factory=list)
+    timed_out: list[str] = field(default_factory=list)  # the checks that ran out of time
+    complete: bool | None = None  # no check ran out of time, or saw only a part of the run
+    incomplete_reasons: list[str] = field(default_factory=list)
     kept: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)

@@ -110,6 +110,16 @@ class Curve:
 
 
 @dataclass(frozen=True)
+class Line:
+    """A number along the steps of a run. Only HTML draws it."""
+
+    title: str
+    steps: Sequence[int]
+    values: Sequence[float]
+    holds: bool = False  # each value stands until the next
+
+
+@dataclass(frozen=True)
 class MemoryOverTime:
     """Only HTML draws it."""
 
@@ -118,7 +128,7 @@ class MemoryOverTime:
     capacity: int | None = None
 
 
-Block = Answer | Heading | Paragraph | Code | Table | Notes | Bars | Curve | MemoryOverTime
+Block = Answer | Heading | Paragraph | Code | Table | Notes | Bars | Curve | Line | MemoryOverTime
 
 
 def literal(text: object) -> str:

@@ -15,9 +15,10 @@ class Scale:
     top: float
     ticks: list[tuple[float, str]]  # height, label
     capacity: tuple[float, str] | None
+    bottom: float = 0.0
 
     def y(self, value: float) -> float:
-        return round(100 - 100 * value / self.top, 2)
+        return round(100 - 100 * (value - self.bottom) / (self.top - self.bottom), 2)
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,22 @@ def curve(block: b.Curve) -> Plot:
     marks = [Mark(round(100 * p.x / widest, 2), scale.y(p.y), p.text, p.tone) for p in points]
     labels = [Mark(100 * x / widest, 0, f"{x:,.0f}") for x in _round_values(widest) if x % 1 == 0]
     return Plot(scale, " ".join(f"{m.x},{m.y}" for m in marks), marks, [], [], labels)
+
+
+def line(block: b.Line) -> Plot:
+    bottom = 1.1 * min(0, *block.values)
+    top = 1.1 * max(0, *block.values) or -bottom / 10 or 1
+    scale, widest = Scale(top, [], None, bottom), max(block.steps) or 1
+    rounds = _round_values(max(top, -bottom))
+    levels = [value for value in (0, *rounds, *(-v for v in rounds)) if bottom <= value <= top]
+    scale.ticks.extend((scale.y(value), f"{value:.3g}") for value in levels)
+    points = list(zip(block.steps, block.values, strict=False))
+    if block.holds:
+        corners = [(step, before) for (_, before), (step, _) in itertools.pairwise(points)]
+        points[1:] = [point for pair in zip(corners, points[1:], strict=True) for point in pair]
+    outline = " ".join(f"{100 * step / widest:.2f},{scale.y(value)}" for step, value in points)
+    labels = [Mark(100 * x / widest, 0, f"{x:,.0f}") for x in _round_values(widest) if x % 1 == 0]
+    return Plot(scale, outline, [], [], [], labels)
 
 
 def _runs(phases: list[str]) -> list[Mark]:

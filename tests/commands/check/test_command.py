@@ -19,7 +19,8 @@ def test_a_failure_through_the_real_command(tmp_path):
     run = trainprobe("check", *words, cwd=tmp_path)
     assert run.status == 1
     statuses = [(each["name"], each["status"]) for each in run.json["checks"]]
-    assert statuses == list(zip(CHECKS, ["pass", "pass", "pass", "fail", "skip"], strict=True))
+    wanted = ["pass", "pass", "pass", "fail", "skip", "pass", "pass", "pass"]
+    assert statuses == list(zip(CHECKS, wanted, strict=True))
     assert (run.json["command"], run.json["parameters"]) == ("check", 227)
     assert "torch" in run.json["environment"]
     assert "FAILED on CPU" in run.text

@@ -69,7 +69,7 @@ def test_resume(runner, script, job, status, words):
 def test_fp16_job_on_a_named_card(runner, script):
     target = f"{script(JOBS)}:plain --precision fp16"
     result = check(runner, target, gpu="t4", skip="export")
-    assert [each.status for each in result.checks] == ["pass"] * 4 + ["skip"], result.checks
+    assert [each.status for each in result.checks] == ["pass"] * 4 + ["skip"] * 3 + ["pass"]
     assert (result.basis, result.device) == ("simulated", "virtual Tesla T4")
     assert result.precision == "float32 weights, float16 autocast"
     assert result.fp16_headroom > 1000
@@ -134,7 +134,7 @@ def tagged(runner, tmp_path_factory):
 
 def test_token_classifier_passes_everything(tagged):
     result, _ = tagged
-    assert [each.status for each in result.checks] == ["pass"] * 5, result.checks
+    assert [each.status for each in result.checks] == ["pass"] * 5 + ["skip"] * 2 + ["pass"]
     assert (result.reloads[0].method, result.reloads[0].max_difference) == ("save_pretrained", 0)
     assert (result.resumes[0].noise, result.resumes[0].max_difference) == (0, 0)
     assert (result.model, result.parameters) == ("DistilBertForTokenClassification", 4069)

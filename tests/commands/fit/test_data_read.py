@@ -107,3 +107,14 @@ def test_a_stream_runs_to_its_end(program):
             step(x.cuda())
     """)
     assert (fit.verdict, fit.complete, fit.updates) == ("fits", True, 100)
+
+
+@pytest.mark.parametrize(("samples", "wanted"), [(400_001, "unknown"), (400_002, "fits")])
+def test_a_thinned_loader_still_gives_its_short_last_batch(program, samples, wanted):
+    fit = program(f"""
+        model.append(nn.Flatten()).append(nn.BatchNorm1d(1024).cuda())
+        for x in DataLoader(Samples({samples}), 4):
+            step(x.cuda())
+    """)
+    assert fit.verdict == wanted
+    assert ("more than 1 value per channel" in fit.reason) == (wanted == "unknown")

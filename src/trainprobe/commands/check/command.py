@@ -1,4 +1,4 @@
-"""Will it learn, reload, resume and export?"""
+"""Will it get to its end, learn, reload, resume and export?"""
 
 import os
 import re
@@ -12,11 +12,20 @@ from trainprobe.commands.check import devices
 from trainprobe.commands.check.description import CheckResult
 from trainprobe.commands.check.keep import Keep
 from trainprobe.commands.check.resume import check_resume
+from trainprobe.commands.check.whole_run import check_whole_run
 from trainprobe.commands.options.entry import SIZING, Caller, entry
 from trainprobe.commands.options.setup import TargetLike, Where, make_target
 from trainprobe.commands.verdict.assess import about
 from trainprobe.errors import UsageError
-from trainprobe.records.check_trials import KEPT, LoadSaved, Reloaded, Trace, Train, Trained
+from trainprobe.records.check_trials import (
+    FIRST_STEPS,
+    KEPT,
+    LoadSaved,
+    Reloaded,
+    Trace,
+    Train,
+    Trained,
+)
 from trainprobe.records.checks import CHECKS, Check, combined
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target, Trial
@@ -30,7 +39,7 @@ _EXPORTERS = ("auto", "dynamo", "torchscript")
 _OLDEST_OPSET = 7
 
 
-@entry(without=(*SIZING, "thorough", "strict"))
+@entry(without=SIZING)
 def check(
     caller: Caller,
     where: Where,
@@ -61,7 +70,7 @@ def check(
         raise UsageError(f"--opset must be {_OLDEST_OPSET} or more, as in --opset 18.")
     settings = Train(
         checks=chosen,
-        steps=steps or _job_steps(program),
+        steps=steps or _job_steps(program) or _fewest_steps(chosen),
         ignore=tuple(_split(ignore)),
         exporter=exporter,
         opset=opset,
@@ -77,7 +86,7 @@ def check(
         trial, scratch, record = _train(runner, trial, where.gpu is None and where.device is None)
         result = _answer(runner, trial, scratch, record, required, words)
         # The folder exists only once training got as far as its models.
-        return replace(result, kept=kept.copy_from(scratch / KEPT))
+        return replace(result, kept=kept.copy_from(scratch / KEPT), strict=where.strict)
 
 
 def _answer(
@@ -108,16 +117,37 @@ def _answer(
             answers["resume"] = check_resume(runner, trial, resume_args, result, records)
     if record.traceback or not found.concluded:
         result.traceback, result.output = trial.traceback_of(record), record.output
+    _note_time_outs(record, answers, settings.checks)
+    answers |= check_whole_run(runner, trial, record, found, answers, records)
     left_out = "Left out by --only." if required else "Left out by --skip."
     answers |= {
         name: Check(name, "skip", left_out) for name in CHECKS if name not in settings.checks
     }
     result.checks = [answers.get(name, Check(name, "skip", rest)) for name in CHECKS]
     result.required = required
+    result.timed_out = [c.name for c in result.checks if c.name in result.timed_out]
+    result.complete = not (result.timed_out or result.incomplete_reasons or result.reason)
     result.basis = "simulated" if trial.gpu else "measured"
     result.device = devices.title(trial, result.device)
     result.assumptions += [*devices.assumptions(trial), *record.assumptions]
     return CheckResult(**vars(result), **about(trial.target, records))
+
+
+def _note_time_outs(
+    record: Record[Trained], answers: dict[str, Check], chosen: tuple[str, ...]
+) -> None:
+    if (found := record.findings) is None or not found.concluded:
+        return
+    late = ["finite", "update"] * found.is_cut_short
+    if record.ending == "timeout":
+        late += [name for name in ("reload", "export") if name not in answers]
+        late += ["learning"] * (not found.learning)
+    found.result.timed_out += [name for name in late if name in chosen]
+
+
+def _fewest_steps(chosen: tuple[str, ...]) -> int | None:
+    """These checks have a run of their own, and need only to see that training starts."""
+    return FIRST_STEPS if set(chosen) <= {"data", "program"} else None
 
 
 def _train(
@@ -160,6 +190,8 @@ def _reload(
         reloaded = record.findings or Reloaded()
         if all(saved.stem in reloaded.differences for saved in found.saved):
             break
+    if record.ending == "timeout" and len(reloaded.checks) < len(found.saved):
+        found.result.timed_out.append("reload")
     parts = list(found.unsaved)
     for saved in found.saved:
         lost = f"A second run did not get to {saved.label}. {record.detail}".strip()

@@ -1,14 +1,17 @@
 """The answer of `check`."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainprobe.commands.describe import common
 from trainprobe.commands.describe.common import TONES, duration, size, toned
 from trainprobe.commands.describe.result import Result
-from trainprobe.records.checks import Evidence, Export, Probe
-from trainprobe.render.blocks import Answer, Block, Note, Notes, Table, Tone
+from trainprobe.records.checks import Evidence, Export, Probe, Rates
+from trainprobe.records.wording import listed
+from trainprobe.render.blocks import Answer, Block, Line, Note, Notes, Table, Tone
 
+_SHARES = (0, 0.01, 0.1, 0.25, 0.5, 0.75, 1)
 _HEADLINES: dict[int, tuple[str, Tone]] = {
     0: ("PASSED", "good"),
     1: ("FAILED", "bad"),
@@ -25,7 +28,8 @@ class CheckResult(Evidence, Result):
         if any(check.status == "fail" for check in self.checks):
             return 1
         passed = {check.name for check in self.checks if check.status == "pass"}
-        return 0 if passed and passed.issuperset(self.required) else 3
+        is_doubtful = self.strict and not self.complete
+        return 0 if passed and passed.issuperset(self.required) and not is_doubtful else 3
 
     def blocks(self) -> Iterator[Block]:
         statuses = [check.status for check in self.checks]
@@ -33,16 +37,42 @@ class CheckResult(Evidence, Result):
             f"{statuses.count(s)} {s}" for s in ("pass", "fail", "skip") if s in statuses
         )
         text = f" on {self.device} ({self.basis}): {tally}"
+        late = [f"{listed(self.timed_out, 8)} ran out of time"] if self.timed_out else []
+        if gaps := [*late, *self.incomplete_reasons * (self.exit_status != 1)]:
+            text += f". INCOMPLETE: {'; '.join(gaps)}."
         yield Answer(*_HEADLINES[self.exit_status], text, self.reason)
         if not self.reason:
             yield Notes(
                 [Note(f"{c.status}  {c.name}", c.detail, TONES[c.status]) for c in self.checks]
             )
+        yield from _plots(self)
         headers = ["Training step", "shape", "warm-up", "measured", "loss", "memory"]
         yield Table(headers, [_probe_row(probe) for probe in self.probes], left=2)
         yield from map(_export_table, self.exports)
         yield from common.last_words(self.output, self.traceback)
         yield Notes([*_remarks(self), *common.files(self)])
+
+
+def _plots(result: CheckResult) -> Iterator[Block]:
+    for title, first, losses in (
+        ("Loss, by update", 1, result.losses),
+        ("Loss on one fixed batch, by step", 0, result.fixed_batch_losses),
+    ):
+        yield Line(title, range(first, first + len(losses)), losses)
+    for rates in result.learning_rates:
+        start = rates.projected_from
+        rest = f" (from {start:,}, by running its scheduler alone)" if start else ""
+        title = f"Learning rate of {rates.optimizer}, by update{rest}"
+        yield Line(title, rates.steps, rates.values, holds=True)
+    changing = [rates for rates in result.learning_rates if len(set(rates.values)) > 1]
+    headers = ["Learning rate, through the run", *(f"{share:.0%}" for share in _SHARES), "updates"]
+    yield Table(headers, [_rates_row(rates) for rates in changing])
+
+
+def _rates_row(rates: Rates) -> list[str]:
+    first, last = rates.steps[0], rates.steps[-1]
+    places = (bisect_right(rates.steps, first + share * (last - first)) - 1 for share in _SHARES)
+    return [rates.optimizer, *(f"{rates.values[at]:.2g}" for at in places), f"{last - first + 1:,}"]
 
 
 def _probe_row(probe: Probe) -> tuple[str, ...]:

@@ -35,7 +35,7 @@ def choose(target: Target, where: Where) -> Trial:
     if given or trial.device != "cpu" or target.kind == "job":
         return trial
     named = named_devices(target)
-    return _virtual(trial, "cuda" if "cuda" in named else "mps") if named else trial
+    return virtual(trial, "cuda" if "cuda" in named else "mps") if named else trial
 
 
 def instead(trial: Trial[Any], record: Record[Trained]) -> Trial[Any] | None:
@@ -47,9 +47,9 @@ def instead(trial: Trial[Any], record: Record[Trained]) -> Trial[Any] | None:
     text = record.detail + "".join(record.traceback.splitlines()[-3:])
     current = trial.disguise if trial.gpu else (trial.device or "").partition(":")[0]
     if current != "mps" and _WANTS_MPS.search(text):
-        return _virtual(trial, "mps")
+        return virtual(trial, "mps")
     if current != "cuda" and _WANTS_CUDA.search(text):
-        return _virtual(trial, "cuda")
+        return virtual(trial, "cuda")
     if trial.gpu and record.ending == "unsupported":  # it may do without an accelerator
         return replace(trial, gpu=None, device="cpu", capped=True, disguise="cuda")
     return None
@@ -89,7 +89,7 @@ def named_devices(target: Target) -> set[str]:
     return found
 
 
-def _virtual(trial: Trial[Any], disguise: str) -> Trial:
+def virtual(trial: Trial[Any], disguise: str) -> Trial:
     card = find_gpus(_CARD)[0]
     return replace(trial, gpu=card, device=None, capped=False, disguise=disguise)
 

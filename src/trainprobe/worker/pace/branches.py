@@ -16,6 +16,8 @@ class Arm(NamedTuple):
     first: int
     last: int
     is_harmless: bool
+    is_at_a_limit: bool  # its test compares amounts, such as a counter and the run's length
+    breaks: bool
 
 
 @dataclass(slots=True)
@@ -63,6 +65,19 @@ def begin() -> None:
 def compares_scores() -> bool:
     """Whether any test has gone by a number that the run computed."""
     return any(test.is_computed for test in _tests.values())
+
+
+def may_turn(times: float, around: Site | None) -> bool:
+    """Whether a counter has yet to reach a limit that ends a loop, or that keeps a line running."""
+    for test in _tests.values():
+        if 0 in test.outcomes and max(test.outcomes) >= times and not test.is_computed:
+            unrun, run = (test.arms[test.outcomes.index(n)] for n in (0, max(test.outcomes)))
+            if unrun and unrun.is_at_a_limit and unrun.breaks:
+                return True
+            line = around.line if around and around.file == test.file else 0
+            if run and run.is_at_a_limit and run.first <= line <= run.last:
+                return True
+    return False
 
 
 def never_taken(is_guessing: bool) -> Iterator[Branch]:

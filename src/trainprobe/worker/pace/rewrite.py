@@ -122,9 +122,17 @@ class _Tests(ast.NodeTransformer):
 
     visit_IfExp = visit_If
 
-    def _register(self, node: ast.AST, taken: list[Any], other: list[Any]) -> None:
+    def _register(self, node: ast.If | ast.IfExp, taken: list[Any], other: list[Any]) -> None:
+        kinds = {type(part) for part in ast.walk(node.test)}
+        limit = ast.Mod not in kinds and bool(kinds & {ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq})
         arms = [
-            branches.Arm(arm[0].lineno, arm[-1].end_lineno, self._harmless.holds_for(arm))
+            branches.Arm(
+                arm[0].lineno,
+                arm[-1].end_lineno,
+                self._harmless.holds_for(arm),
+                limit,
+                isinstance(arm[-1], ast.Break),
+            )
             if arm
             else None
             for arm in (other, taken)

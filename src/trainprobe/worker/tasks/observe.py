@@ -36,9 +36,9 @@ def observe(trial: Trial, channel: Channel) -> Record:
     return conclude(trial, watcher, _ending(outcome, watcher), outcome.error)
 
 
-def start_watching(trial: Trial, channel: Channel) -> Watcher:
+def start_watching(trial: Trial, channel: Channel, counts_memory: bool = True) -> Watcher:
     timing = trial.task.timing or TimingOptions(0)
-    device = open_device(trial, track=not timing.step_seconds)
+    device = open_device(trial, track=counts_memory and not timing.step_seconds)
     watcher = Watcher(Hooks(channel.fail, threads=True), device, _pace(trial), timing)
     watcher.say, watcher.activity.cores = channel.progress, feed.cores()
     watcher.on_first_model = _reached_its_model

@@ -141,7 +141,8 @@ class _Recorder(Listener):
         if self._settings.stop_at is not None:
             return timeline.steps >= self._settings.stop_at
         if not timeline.saves:
-            return now - self._began > self._session.trial.timeout / 2
+            timeline.is_cut_short = now - self._began > self._session.trial.timeout / 2
+            return timeline.is_cut_short
         noted = len(timeline.snapshots)
         most = 2 * _FEWEST_STEPS if self._session.state else _MOST_STEPS
         return noted >= most or (noted >= _FEWEST_STEPS and now - self._first_saved > _SECONDS)

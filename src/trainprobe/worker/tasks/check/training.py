@@ -1,19 +1,17 @@
 """The first trial of `check`: train for some steps, judge them, then save and export."""
 
 import re
-import statistics
 import sys
 import time
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainprobe.records.check_trials import KEPT, Train, Trained
-from trainprobe.records.checks import Check, Probe, combined
+from trainprobe.records.check_trials import FIRST_STEPS, KEPT, Train, Trained
+from trainprobe.records.checks import Check, combined
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
 from trainprobe.records.wording import listed
@@ -22,15 +20,18 @@ from trainprobe.worker.hooks.listener import Listener
 from trainprobe.worker.launch.blame import failure
 from trainprobe.worker.tasks.check import census, kept_state, reload
 from trainprobe.worker.tasks.check.axes import configured_length
-from trainprobe.worker.tasks.check.checker import checkers
 from trainprobe.worker.tasks.check.export import export
 from trainprobe.worker.tasks.check.finite import Finite
 from trainprobe.worker.tasks.check.histories import Histories
+from trainprobe.worker.tasks.check.laps import Laps
+from trainprobe.worker.tasks.check.learning import Learning
 from trainprobe.worker.tasks.check.revisions import Revisions
 from trainprobe.worker.tasks.check.session import Session
+from trainprobe.worker.tasks.check.stage import Stage
 from trainprobe.worker.tasks.check.subjects import Subject, Subjects
+from trainprobe.worker.tasks.check.torch_warnings import TorchWarnings
 from trainprobe.worker.tasks.check.update import Update
-from trainprobe.worker.tasks.check.values import brief, dtype_name, shape_text
+from trainprobe.worker.tasks.check.values import brief, dtype_name
 
 # (fewest updates, seconds, most updates): quick programs are followed for longer, and so are
 # those with a tensor that has not learnt yet.
@@ -38,6 +39,7 @@ _USUAL = (4, 10.0, 100)
 _IN_DOUBT = (12, 30.0, 200)
 _STALLED = 300  # backward passes without an update, which no accumulation explains
 _MOST_MODELS = 8
+_TRAINERS = ("transformers.trainer", "lightning", "pytorch_lightning", "accelerate.accelerator")
 _LIBRARIES = (
     "torch", "torchvision", "transformers", "timm", "peft", "accelerate", "lightning", "onnx",
     "onnxruntime", "onnxscript",
@@ -46,7 +48,8 @@ _LIBRARIES = (
 
 def train(trial: Trial[Train], channel: Channel) -> Record[Trained]:
     run = _Training(Session(trial, channel))
-    run.conclude(run.session.run(run.histories, run.finite, run.subjects, *run.checkers, run))
+    listeners = run.histories, run.finite, run.subjects, run.stage, *run.learning.listeners(), run
+    run.conclude(run.session.run(*listeners))
 
 
 class _Training(Listener):
@@ -55,21 +58,24 @@ class _Training(Listener):
         self.histories = Histories(session.hooks)
         self.finite = Finite(session.hooks, self.histories.name_of)
         self.subjects = Subjects(session.hooks, self.histories, session.device.kind)
-        self.checkers = checkers(session, session.settings.checks)
+        self.learning = Learning(session, self.histories, "learning" in session.settings.checks)
+        self.stage = Stage(session.hooks)
+        self._warnings = TorchWarnings(session.hooks)
         self._revisions = Revisions(session.hooks)
         self._settings = session.settings
         self._found = Trained()
         self._result = self._found.result
         self._started = time.perf_counter()
-        self._laps: list[float] = []  # the first model call, then each update, without our time
+        self._laps = Laps(session)
         self._backwards_at_update = 0
 
     def called(self, model: nn.Module, args: Any, kwargs: Any, with_gradients: bool) -> None:
-        if with_gradients and not self.session.hooks.backwards:
-            self._laps = self._laps or [self._now()]
+        if with_gradients:
+            self._laps.begin()
+            self._laps.given(census.unwrapped(model), args, kwargs)
 
     def backward_began(self, loss: torch.Tensor | None) -> None:
-        self._laps = self._laps or [self._now()]
+        self._laps.begin()
         if self.finite.fault:
             self.conclude(Record("stopped"))
 
@@ -83,26 +89,24 @@ class _Training(Listener):
     def skipped(self, optimizer: Optimizer, scale: float) -> None:
         self._consider()
 
-    def _now(self) -> float:
-        self.session.device.synchronize()
-        return time.perf_counter() - self.session.hooks.overhead
-
     def _consider(self) -> None:
         updates, backwards = self.histories.updates, self.session.hooks.backwards
-        is_new = updates > max(len(self._laps) - 1, 0)
+        is_new = updates > len(self._laps)
         if is_new:
-            self._laps += [self._now()] * (1 if self._laps else 2)
+            self._laps.end(self.finite.loss)
             self._backwards_at_update = backwards
             self.session.channel.progress(f"update {updates}")
         stalled = backwards - self._backwards_at_update >= _STALLED
         late = time.perf_counter() - self._started > self.session.trial.timeout / 2
-        if self.finite.fault or stalled or late or (is_new and self._has_enough(updates)):
+        is_done = self.finite.fault or stalled or (is_new and self._has_enough(updates))
+        if is_done or late:
+            self._found.is_cut_short = not is_done
             self.conclude(Record("stopped"), stalled)
 
     def _has_enough(self, updates: int) -> bool:
         if self._settings.steps is not None:
             return updates >= self._settings.steps
-        seconds = time.perf_counter() - self._laps[1]  # the first step pays for starting up
+        seconds = time.perf_counter() - (self._laps.first_ended or 0)  # the first is slow
 
         def passed(fewest: int, enough_seconds: float, most: int) -> bool:
             return updates >= most or (updates >= fewest and seconds >= enough_seconds)
@@ -119,6 +123,7 @@ class _Training(Listener):
         """Judge the training, do what needs the trained models, and end the process."""
         try:
             self.session.hooks.remove()
+            self.learning.end()
             with torch.no_grad(), torch.autocast(self.session.device.kind, enabled=False):
                 self._judge(record, stalled)
         except Exception as error:
@@ -136,10 +141,15 @@ class _Training(Listener):
         for subject in subjects:
             subject.put_back()
         self._describe(subjects)
-        if finite.fault or (trained and not crashed):
+        found.has_loader, found.has_model = self.stage.has_loader, self.stage.has_model
+        found.picks_device = any(name in sys.modules for name in _TRAINERS)
+        if "program" in self._settings.checks and self.session.state is None:
+            result.warnings += self._warnings.sentences()
+            found.crashed_late = self._has_crashed_late(record)
+        if finite.fault or (trained and (found.crashed_late or not crashed)):
             found.concluded = True
             result.checks.append(finite.verdict())
-            result.checks += [checker.verdict(result) for checker in self.checkers]
+            self.learning.describe(found)
             found.trace_from = finite.trace_from
         if finite.fault or not found.concluded or finite.only_skipped:
             return
@@ -151,6 +161,13 @@ class _Training(Listener):
             result.warnings += update.warnings()
         if subjects:
             self._use_models(subjects)
+        else:
+            self.learning.train_on_one_batch(found, self._laps.seconds)
+
+    def _has_crashed_late(self, record: Record[Trained]) -> bool:
+        updates = self.histories.updates
+        is_crash = record.ending in ("raised", "exited") and not record.is_our_bug
+        return is_crash and (updates >= FIRST_STEPS or (updates > 0 and self.stage.is_unusual))
 
     def _describe(self, subjects: list[Subject]) -> None:
         result, finite = self._result, self.finite
@@ -160,7 +177,7 @@ class _Training(Listener):
         weights = [weight for weight in weights if not nn.parameter.is_lazy(weight)]
         if not subjects or not weights:
             return
-        model, call = subjects[0].model, subjects[0].calls[0]
+        model = subjects[0].model
         result.model = type(model).__name__
         result.revision = self._revisions.of(model)
         result.parameters = sum(weight.numel() for weight in weights)
@@ -169,10 +186,7 @@ class _Training(Listener):
         lowered = self.subjects.autocast
         autocast = f", {dtype_name(lowered)} autocast" if lowered else ""
         result.precision = f"{dtypes} weights{autocast}"
-        if times := [after - before for before, after in pairwise(self._laps)]:
-            steady = statistics.median(times[1:]) if times[1:] else None
-            shape, peak = shape_text(call.tensors()), self.session.peak_bytes()
-            result.probes.append(Probe("as trained", shape, times[0], steady, finite.loss, peak))
+        result.probes += filter(None, [self._laps.probe(model)])
 
     def _use_models(self, subjects: list[Subject]) -> None:
         settings, session = self._settings, self.session
@@ -187,6 +201,7 @@ class _Training(Listener):
         tokenizer = self._tokenizer() if settings.keep or "export" in settings.checks else None
         if settings.keep:
             self._keep(subjects[0].model, tokenizer)
+        self.learning.train_on_one_batch(self._found, self._laps.seconds)
         if settings.keep or "reload" in settings.checks:
             self._save(named)
         if "export" in settings.checks:

@@ -1,0 +1,1 @@
+"""The trial that takes a program to its end, for `data`, `program` and `learning`."""
