@@ -123,9 +123,9 @@ def test_too_little_time_for_one_marked_epoch(program, planned):
 
 
 def test_the_loaders_rate_on_another_machine(program, planned):
-    loop = "for epoch in range(3):\n    for x in DataLoader(Data(40, 50), 10): step(x)"
+    loop = "for epoch in range(100_000):\n    for x in DataLoader(Data(40, 50), 10): step(x)"
     plan, _ = on_a_card(planned, program(loop), "1h", loader_rate=1)
-    assert plan.as_written_seconds == approx(3 * 40, abs=10)
+    assert plan.as_written_seconds == approx(100_000 * 40, rel=0.02)  # nearly all of them skipped
 
 
 @pytest.mark.parametrize(

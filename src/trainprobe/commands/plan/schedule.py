@@ -98,14 +98,14 @@ class _Run:
 
     def summed(self, batch: Parts, around: Parts) -> Written | None:
         """None if nothing says where training ends."""
-        activity, steps = self._activity, self._shape.steps
+        activity, steps, batches = self._activity, self._shape.steps, self._shape.batches
         loops = [p for p in activity.loops if p.trains == steps.trains and not p.is_drawn_from]
         if not steps.site or any(loop.is_open_ended or loop.is_unfinished for loop in loops):
             return None
         found = self._parts(self._in_stages)
-        others = found["input"].beyond(self._parts(steps.lap)["input"] * steps.iterations)
-        found["input"] = others + batch["input"] * steps.iterations
-        return Written(around + found, steps.iterations, is_summed=True)
+        others = found["input"].beyond(self._parts(steps.lap)["input"] * batches)
+        found["input"] = others + batch["input"] * batches
+        return Written(around + found, batches, is_summed=True)
 
     def as_announced(self, found: Schedule, epochs: float, batches: int) -> Schedule:
         """A trainer library says how often it evaluates and saves, which thinning would blur."""

@@ -31,6 +31,14 @@ class Shape:
         return self.whole.parent.iterations if self.whole.parent else 1
 
     @property
+    def batches(self) -> int:
+        """In the whole run, with those of the epochs and rounds that were skipped."""
+        count, around = float(self.steps.iterations), self.steps.parent
+        while around is not None:
+            count, around = count * around.iterations / max(around.ran, 1), around.parent
+        return round(count)
+
+    @property
     def counts_steps(self) -> bool:
         """Whether the loop's length is the whole run's, and not an epoch's."""
         return self.steps.kind != "loader" and self.outer is None
