@@ -14,7 +14,7 @@ import os
 import re
 import sys
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import mean
 from unittest import mock
@@ -79,7 +79,7 @@ class Case:
         gpu = "rtx4090" if "4090" in self.row["gpu"] else "a100-80gb"
         ranks = {"nproc": int(self.row["n_gpus"])} if self.row["n_gpus"] != "1" else {}
         (trial,) = Where(gpu=gpu, **ranks).trials(make_target(script, [json.dumps(self.row)]))
-        return assess(runner, trial).fit
+        return assess(runner, replace(trial, explain_oom=False)).fit
 
 
 def read_cases(pattern: str) -> list[Case]:
