@@ -56,7 +56,7 @@ class Capture:
         with _Functions(self), _Operators(self):
             self._start()
             try:
-                with breaks.watching(self._untraceable):
+                with breaks.watching(_untraceable):
                     result = function(*args, **kwargs)
             except BaseException:
                 self._stop()
@@ -91,8 +91,8 @@ class Capture:
         frames = breaks.callers(sys._getframe(), self._root) if self.region.skipped else []
         return bool(frames) and frames[0].f_code in self.region.skipped
 
-    def _untraceable(self, name: str, caller: FrameType) -> None:
-        if thread.capture is self and breaks.callers(caller, self._root):
+    def break_at(self, name: str, caller: FrameType) -> None:
+        if breaks.callers(caller, self._root):
             self.give_up_loops()
             with self.outside(f"it calls {name}"):
                 self.region.note_refusal(name)
@@ -160,6 +160,12 @@ class Capture:
         self._hooks = _autograd._top_saved_tensors_default_hooks(True)
         _autograd._pop_saved_tensors_default_hooks()
         _set_state(*self._before)
+
+
+def _untraceable(name: str, caller: FrameType) -> None:
+    """One watch also serves the regions that are called between a region's graphs."""
+    if thread.capture is not None:
+        thread.capture.break_at(name, caller)
 
 
 def _set_state(caches_casts: bool, replays_views: bool, is_compiling: bool) -> None:
