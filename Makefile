@@ -42,7 +42,7 @@ lint: .venv/.dev
 # Accelerate imports DeepSpeed wherever it finds it, so only the tests of ZeRO are shown it.
 .venv/.dev: .venv/.core requirements-dev.txt
 	.venv/bin/pip install -q $(TORCH) -e ".[onnx]" -r requirements-dev.txt
-	.venv/bin/pip install -q --no-deps --upgrade --target .venv/apart deepspeed
+	.venv/bin/pip install -q --no-deps --upgrade --target .venv/apart/site-packages deepspeed
 	touch $@
 
 .venv-cpu/.ready: pyproject.toml

@@ -9,7 +9,7 @@ import pytest
 
 from trainprobe.runner.runner import Runner
 
-APART = Path(sys.prefix, "apart")
+APART = Path(sys.prefix, "apart", "site-packages")  # by that name it is known for a library
 
 pytestmark = [
     pytest.mark.usefixtures("project"),
