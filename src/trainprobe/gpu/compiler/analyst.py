@@ -24,7 +24,8 @@ _MOST_GRAPHS = 64  # in one trial
 _PACKAGES = str(Path(__file__).parents[3])
 # The program's folder and surroundings must not decide what this process imports.
 _START = (
-    f"import sys; sys.path[0] = {_PACKAGES!r}; import {__package__}.inductor.server as s; s.serve()"
+    "import gc, sys; gc.disable(); "  # a third of the time would go into collecting
+    f"sys.path[0] = {_PACKAGES!r}; import {__package__}.inductor.server as s; s.serve()"
 )
 
 

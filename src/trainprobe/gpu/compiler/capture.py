@@ -15,7 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 from trainprobe.gpu.compiler import breaks, tape
 from trainprobe.gpu.compiler.regions import Region
 from trainprobe.gpu.compiler.tape import Tape
-from trainprobe.gpu.device.backend import DEVICE
+from trainprobe.gpu.device.backend import DEVICE, busy
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.tensors import is_virtual
 from trainprobe.gpu.nested import leaves
@@ -157,6 +157,7 @@ class Capture:
 
     def _stop(self) -> None:
         thread.capture = None
+        busy.place = None  # the graph's memory is not that of the first module in it
         self._hooks = _autograd._top_saved_tensors_default_hooks(True)
         _autograd._pop_saved_tensors_default_hooks()
         _set_state(*self._before)

@@ -50,7 +50,7 @@ def _serve_compile() -> None:
         if not isinstance(model, nn.Module):
             return functools.wraps(model)(_compiled(model, region, backend))
         # Programs rely on the wrapper's class and on the names that it gives the weights.
-        wrapper: Any = compile_model(model, backend="eager")
+        wrapper: Any = compile_model(model, backend=lambda graph, inputs: graph)  # imports nothing
         wrapper._initialize = lambda: None
         wrapper.forward = _compiled(model, region, backend)
         return wrapper

@@ -14,7 +14,7 @@ from trainprobe.gpu.nested import each
 
 LONG = 300  # calls, below which a trace is analysed whole
 _SHORTEST_BLOCK = 4
-_BLOCKS_IN_A_PIECE = (3, 4)
+_BLOCKS_IN_A_PIECE = (2, 3)
 
 
 class Piece(NamedTuple):

@@ -14,7 +14,6 @@ def serve() -> None:
     questions, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever torch prints must not pass for an answer
     warnings.simplefilter("ignore")
-    gc.disable()  # a third of the time would go into it
     sys.setrecursionlimit(10_000)
     gpu = pickle.load(questions)
     try:
