@@ -45,8 +45,9 @@ def _serve_compile() -> None:
         backend = options.get("backend") or "inductor"
         if isinstance(model, nn.Module) and not _objection(backend):
             analyst.expect_questions()  # libraries compile functions that may never be called
-        if inspect.ismethod(model) and model.__func__ is nn.Module.__call__:
-            return _compiled_call(model.__self__, region, backend)
+        owner = getattr(model, "__self__", None)
+        if isinstance(owner, nn.Module) and model == owner.__call__:
+            return _compiled_call(owner, region, backend)
         if not isinstance(model, nn.Module):
             return functools.wraps(model)(_compiled(model, region, backend))
         # Programs rely on the wrapper's class and on the names that it gives the weights.
