@@ -33,6 +33,7 @@ class Allocation:
     module: str
     died: int | None = None
     role: Role = ""
+    is_optional: bool = False  # a workspace that its kernel can do without
 
 
 class SegmentChange(NamedTuple):
@@ -183,6 +184,8 @@ class Activity:
     cards: list[CardUse] = field(default_factory=list)  # if there are several
     allocations: list[Allocation] = field(default_factory=list)
     segments: list[SegmentChange] = field(default_factory=list)
+    emptied: list[int] = field(default_factory=list)  # ticks after which the cache was emptied
+    allocator_settings: dict[str, Any] = field(default_factory=dict)
     final_segments: list[dict[str, Any]] = field(default_factory=list)  # as in memory_snapshot()
     operators: list[Operator] = field(default_factory=list)
     # matmul_tf32, cudnn_tf32 and cudnn_benchmark, as the program left them

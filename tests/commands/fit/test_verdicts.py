@@ -35,7 +35,7 @@ def test_tight_and_oom_follow_the_capacity(program, line):
     assert program(THREE_STEPS, memory=roomy.peak_device_bytes + MIB).verdict == "tight"
     assert program(THREE_STEPS, memory=roomy.peak_device_range_bytes[1]).verdict == "fits"
     fit = program(THREE_STEPS, memory="1GiB")
-    assert (fit.verdict, fit.needed_bytes) == ("oom", roomy.peak_device_bytes)
+    assert fit.verdict == "oom" and 1024 * MIB < fit.needed_bytes <= roomy.peak_device_bytes
     assert fit.oom_line == line("loss = model")
 
 
@@ -196,4 +196,17 @@ def test_a_cache_that_would_give_way_is_not_tight(program, kept, expected):
     fit = program(body, memory="2GiB")
     assert fit.peak_reserved_bytes - fit.peak_allocated_bytes > 50 * MIB
     assert fit.verdict == expected
-    assert any("also ran with only" in text for text in fit.assumptions) == (expected == "fits")
+    assert any("also runs with only" in text for text in fit.assumptions) == (expected == "fits")
+
+
+def test_what_it_would_take_is_the_least_that_works(program):
+    body = """
+        for mebibytes in range(600, 1300, 100):
+            batch(mebibytes * 256)
+            step(batch(8))
+    """
+    fit = program(body, memory="1GiB")
+    assert sum(fit.breakdown_bytes.values()) == fit.needed_bytes < 2500 * MIB
+    assert program(body).peak_device_bytes > 6000 * MIB
+    assert program(body, memory=fit.needed_bytes).verdict == "tight"
+    assert program(body, memory=int(fit.needed_bytes * 0.98)).verdict == "oom"

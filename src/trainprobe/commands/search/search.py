@@ -8,8 +8,10 @@ from dataclasses import dataclass, field, replace
 from trainprobe.commands.search import reach
 from trainprobe.commands.search.accumulation import accumulating
 from trainprobe.commands.search.sizes import Outcome, Probe, bracket, next_size
+from trainprobe.commands.verdict import error
 from trainprobe.commands.verdict.assess import Assessment, assess
 from trainprobe.commands.verdict.judge import judge
+from trainprobe.commands.verdict.room import least_room
 from trainprobe.commands.verdict.ruling import with_capacity
 from trainprobe.errors import UsageError
 from trainprobe.records.activity import Activity
@@ -22,6 +24,7 @@ from trainprobe.runner.runner import Runner
 REAL_SHARE = 0.95  # a measured verdict has no margin of its own, and no two real runs are alike
 _FIXED = ("weights", "optimizer_state", "context")
 _COSTLY = ("timeout", "host-memory", "unsupported")  # not worth narrowing down
+_TELLING = 0.4  # of the card; a smaller run says little about where the limit is
 _NEAR = 1.15  # this close to a good size, what an overrun would have needed adds nothing
 
 
@@ -166,10 +169,10 @@ class _Searcher:
                 assessment = assess(self._runner, trial, self._epochs)
                 explained = replace(assessment.trial, explain_oom=True)
                 assessment = replace(assessment, trial=explained)
-        except UsageError as error:
+        except UsageError as refusal:
             if not self._probes:
                 raise
-            record = Record("usage", str(error))
+            record = Record("usage", str(refusal))
             assessment = Assessment(trial, judge(trial, record), record)
         self._found.assessments[size] = assessment
         self._probes.append(self.probe(size, assessment))
@@ -191,8 +194,9 @@ class _Searcher:
         if fit.basis == "measured":
             load = _steady_peak(assessment.activity) / self._budget(capacity)
         else:
-            high = (fit.peak_device_range_bytes or (peak, peak))[1]
-            load = max(high, peak / self._limits.fraction) / capacity
+            load = _wanted(assessment) / capacity
+            if self._limits.fraction < 1:
+                load = max(load, peak / self._limits.fraction / capacity)
         fixed = sum(fit.breakdown_bytes.get(name, 0) for name in _FIXED)
         return Probe(size, outcome, load, load * fixed / peak)
 
@@ -253,6 +257,18 @@ class _Searcher:
         capped = replace(trial, memory_bytes=self._budget(self._capacity))
         assessment = assess(self._runner, capped, self._epochs)
         return replace(assessment, trial=trial, fit=with_capacity(assessment.fit, self._capacity))
+
+
+def _wanted(assessment: Assessment) -> int:
+    """The capacity at which its verdict would be `fits`."""
+    fit, activity = assessment.fit, assessment.activity
+    peak = fit.peak_device_bytes or 0
+    high = (fit.peak_device_range_bytes or (peak, peak))[1]
+    margin = error.safe_margin(activity, fit)
+    if fit.needed_bytes:
+        return peak + margin
+    least = least_room(fit, activity) if high > _TELLING * activity.capacity else None
+    return min(high, least + margin) if least else high
 
 
 def _fell_back(size: int, assessment: Assessment) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from trainprobe.commands.verdict import error
 from trainprobe.commands.verdict.coverage import guessed_places
 from trainprobe.commands.verdict.judge import is_oom, judge
+from trainprobe.commands.verdict.room import least_room
 from trainprobe.commands.verdict.ruling import relieved, with_gaps
 from trainprobe.records.notices import Notice
 from trainprobe.records.record import Record, activity_of
@@ -58,25 +59,34 @@ def may_be_our_fault(trial: Trial, record: Record) -> bool:
 
 
 def with_less_room(runner: Runner, trial: Trial, record: Record, fit: Fit) -> Fit:
-    """Sizes that keep changing fill a card with cached blocks, which need not make it tight."""
+    """Cached blocks may fill a card, and need not make the run tight."""
     activity, allocated = activity_of(record), fit.peak_allocated_bytes or 0
-    is_cache = (fit.peak_reserved_bytes or 0) - allocated > _MUCH_CACHE * activity.capacity
-    if fit.verdict != "tight" or not (trial.gpu and trial.capped and is_cache) or activity.cards:
+    if fit.verdict != "tight" or not (trial.gpu and trial.capped) or activity.cards:
         return fit
-    less = activity.capacity - error.safe_margin(activity, allocated)
+    less = activity.capacity - error.safe_margin(activity, fit)
     if less <= allocated:
         return fit
-    smaller = replace(trial, memory_bytes=less)
+    least = least_room(fit, activity)
+    if (
+        least is None
+        and (fit.peak_reserved_bytes or 0) - allocated > _MUCH_CACHE * activity.capacity
+    ):
+        least = less if _runs_in(less, runner, trial, record, fit) else None
+    if least is None or least > less:
+        return fit
+    text = (
+        "The peak includes cached blocks, which the allocator gives back when it must. "
+        f"The program also runs with only {format_size(least)}."
+    )
+    return relieved(fit, Notice("capacity", text))
+
+
+def _runs_in(memory: int, runner: Runner, trial: Trial, record: Record, fit: Fit) -> bool:
+    smaller = replace(trial, memory_bytes=memory)
     again = runner.run(smaller, why="to see whether its cached memory gives way")
     other, caught = judge(smaller, again), len(activity_of(again).failures)
     has_run = other.verdict in ("fits", "tight") and (other.complete or not fit.complete)
-    if not has_run or caught > len(activity.failures):
-        return fit
-    text = (
-        "Much of the peak is cached blocks, which the allocator gives back when it must. "
-        f"The program also ran with only {format_size(less)}."
-    )
-    return relieved(fit, Notice("capacity", text))
+    return has_run and caught <= len(activity_of(record).failures)
 
 
 def at_both_ends(runner: Runner, trial: Trial, record: Record, fit: Fit) -> Fit:

@@ -7,6 +7,7 @@ from trainprobe.commands.verdict import coverage, error, gaps, growth
 from trainprobe.commands.verdict import peak as peaks
 from trainprobe.commands.verdict.growth import Length, Projection
 from trainprobe.commands.verdict.peak import Peak
+from trainprobe.commands.verdict.room import least_room
 from trainprobe.commands.verdict.timeline import timeline
 from trainprobe.records.activity import Activity, Failure
 from trainprobe.records.notices import Notice
@@ -119,6 +120,7 @@ def _judge_failure(
         _note_activity(fit, activity_of(uncapped))
         _measure(fit, uncapped, activity_of(uncapped), 0, length)
         fit.covers = f"The figures are from a second run without the limit. {fit.covers}"
+        _without_idle_cache(fit, activity_of(uncapped))
         fit.needed_bytes = fit.peak_device_bytes
     elif activity is not None and fit.basis == "measured":
         _measure(fit, record, activity, 0, length)
@@ -140,6 +142,20 @@ def _judge_failure(
         if leak := max(fit.growth, key=lambda g: g.bytes_per_iteration, default=None):
             fit.reason += f" {_growth_text(leak)}."
     fit.reason += afterword
+
+
+def _without_idle_cache(fit: Fit, activity: Activity) -> None:
+    """The figures on the smallest card that would do."""
+    device, reserved = fit.peak_device_bytes or 0, fit.peak_reserved_bytes or 0
+    if (least := least_room(fit, activity, above=activity.capacity)) is None or least >= device:
+        return
+    peak = Peak(
+        fit.peak_allocated_bytes or 0, reserved + least - device, device - reserved, "forward", 0
+    )
+    fit.peak_reserved_bytes, fit.peak_device_bytes = peak.reserved, least
+    fit.peak_device_range_bytes = error.device_range(activity, peak)
+    fit.headroom_bytes = activity.capacity - least
+    fit.breakdown_bytes["fragmentation"] -= device - least
 
 
 def _when(failure: Failure) -> str:

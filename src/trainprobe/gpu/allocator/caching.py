@@ -4,7 +4,7 @@ Not modelled: MemPool and the cudaMallocAsync backend.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import RLock
 from typing import Any
@@ -38,6 +38,7 @@ class CachingAllocator(SegmentCache):
         super().__init__(capacity, config)
         self.allocated = 0
         self.peak_allocated = 0
+        self.on_emptied: Callable[[], None] = lambda: None  # `empty_cache` has released something
         self.retries = 0
         self.ooms = 0
         self._usage = {"small_pool": Usage(), "large_pool": Usage()}
@@ -105,7 +106,10 @@ class CachingAllocator(SegmentCache):
         """Give every wholly free segment and page back to the device."""
         with self._exclusive() as entered:
             if entered:
+                before = self.reserved
                 self._flush()
+                if self.reserved < before:
+                    self.on_emptied()
 
     def reset_peaks(self) -> None:
         self.peak_allocated, self.peak_reserved = self.allocated, self.reserved

@@ -29,6 +29,8 @@ class Ledger:
         self.outside = context
         self.allocator = CachingAllocator(max(total - context, 0) if capped else None)
         self.allocator.on_segment = self._note_segment
+        self.allocator.on_emptied = lambda: self.emptied.append(self.tick)
+        self.emptied: list[int] = []
         self.allocations: list[Allocation] = []
         self.segments: list[SegmentChange] = []
         self.where: Callable[..., Place] = lambda frame=None: (None, "")
@@ -81,9 +83,11 @@ class Ledger:
     def take_if_free(self, size: int, stream: int) -> Held | None:
         """Allocate a workspace that its kernel can do without."""
         try:
-            return self._take(size, stream, "workspace")
+            held = self._take(size, stream, "workspace")
         except OutOfMemory:
             return None
+        held[1].is_optional = True
+        return held
 
     def give_back(self, held: Held) -> None:
         block, allocation = held

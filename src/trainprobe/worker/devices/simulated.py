@@ -87,6 +87,8 @@ class Simulated(Device):
     def describe(self, activity: Activity) -> list[str]:
         activity.device, activity.capacity = card.gpu.title, self._ledger.total
         activity.allocations, activity.segments = self._ledger.allocations, self._ledger.segments
+        activity.emptied = self._ledger.emptied
+        activity.allocator_settings = dict(vars(self._ledger.allocator.config))
         activity.final_segments = self._ledger.allocator.segments()
         activity.operators = card.operators
         activity.backend = backend_switches()

@@ -11,7 +11,8 @@ _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # the 
 
 def expandable_segments(case: Case) -> Tested | None:
     fit = case.base.fit
-    if fit.breakdown_bytes.get("fragmentation", 0) <= _FRAGMENTED * (fit.peak_device_bytes or 0):
+    cached, peak = fit.breakdown_bytes.get("fragmentation", 0), fit.peak_device_bytes or 0
+    if cached <= _FRAGMENTED * peak and not peak - cached < (fit.capacity_bytes or 0) < peak:
         return None
     inherited = {**os.environ, **case.trial.environment}
     name = next((n for n in _ALLOCATOR_VARIABLES if n in inherited), _ALLOCATOR_VARIABLES[0])

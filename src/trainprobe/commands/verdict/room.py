@@ -1,0 +1,26 @@
+"""The least memory that a run works in. Its peak also holds cached blocks, which would give way."""
+
+from trainprobe.gpu.allocator.rerun import Rerun
+from trainprobe.records.activity import Activity
+from trainprobe.records.results import Fit
+
+_RESOLUTION = 0.005
+_ALIKE = 0.02  # the reserved peaks of the run and of its record
+
+
+def least_room(fit: Fit, activity: Activity, above: int = 0) -> int | None:
+    """With the context. None if the record does not show it. It is known to fail with `above`."""
+    if activity.failures or len({each.stream for each in activity.allocations}) != 1:
+        return None  # it goes by what fails, or its frees wait for other streams
+    allocated, reserved = fit.peak_allocated_bytes or 0, fit.peak_reserved_bytes or 0
+    outside = (fit.peak_device_bytes or 0) - reserved
+    rerun, seen = Rerun(activity), max(span.end.peak_reserved for span in activity.spans)
+    again = rerun.reserved(None if above else activity.capacity - outside)
+    if again is None or abs(again - seen) > _ALIKE * seen:
+        return None  # its cache was filled by iterations that the record has dropped
+    skipped = allocated - max(span.end.peak_allocated for span in activity.spans)
+    low, high = max(allocated, above - outside) - skipped, again
+    while high - low > _RESOLUTION * high:
+        middle = (low + high) // 2
+        low, high = (middle, high) if rerun.reserved(middle) is None else (low, middle)
+    return max(min(high + skipped, reserved) + outside, above + 1)
