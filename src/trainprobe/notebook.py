@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.commands.report.command import report
+from trainprobe.runner.progress import OPENING
 
 
 def register(shell: Any) -> None:
@@ -52,7 +53,13 @@ def _run(words: list[str]) -> str:
         text=True,
     ) as process:
         try:
-            return process.communicate()[1]
+            said = ""
+            for line in process.stderr or ():
+                if line.startswith(OPENING):
+                    print(line, end="", file=sys.stderr)
+                else:
+                    said += line
+            return said
         except KeyboardInterrupt:
             process.send_signal(signal.SIGTERM)  # it cleans up after itself
             raise

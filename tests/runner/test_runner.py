@@ -94,7 +94,7 @@ def test_finish_from_a_thread_flushes_and_relays(run):
         record = pool.submit(run, task="finish_in_thread", options={"a": 1}).result()
     assert (record.ending, record.findings) == ("stopped", {"a": 1})
     assert record.output == "".join(heard["echo"]) == "unfinished line"
-    assert heard["progress"] == ["one", "two"]
+    assert [text.rpartition(": ")[2] for text in heard["progress"][1:]] == ["one", "two"]
 
 
 def test_a_forked_child_cannot_speak_for_the_trial(run):

@@ -2,20 +2,22 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
 import typer
+from rich.console import Console
 from rich.text import Text
 
 from trainprobe.commands.describe.result import Result
 from trainprobe.commands.options.entry import Caller
 from trainprobe.errors import UsageError
 from trainprobe.render import terminal
-from trainprobe.render.blocks import Block, literal
+from trainprobe.render.blocks import Block, Note, Notes, brief, literal
+from trainprobe.runner import progress
 from trainprobe.runner.runner import Runner
 
 
@@ -27,6 +29,7 @@ class Delivery(Caller):
     reads: dict[str, str | None] = field(default_factory=dict)  # never to be overwritten
     show_output: bool = False
     verbose: bool = False
+    details: bool = True
 
     def __post_init__(self) -> None:
         taken = {os.path.realpath(path): option for option, path in self.reads.items() if path}
@@ -38,25 +41,28 @@ class Delivery(Caller):
                     raise UsageError(f"{other} and {option} both name {destination}. Change one.")
         # Standard output holds one document, so the terminal's report gives way to it.
         self._console = terminal.console(stderr="-" in taken)
-        self._shown = False
+        self._shown = self._has_more = False
+        self._last: Block | None = None
 
     @contextmanager
     def runner(self) -> Iterator[Runner]:
         # One console for both, so that a report shown in mid-run goes above the spinner.
         console = self._console if self._console.is_terminal else terminal.console(stderr=True)
-        if self.show_output or self.verbose or not console.is_terminal:
+        if self.show_output or self.verbose:
             with Runner(echo=_echo if self.show_output else None) as runner:
                 yield runner
             return
-        with (
-            console.status("starting") as status,
-            Runner(lambda text: status.update(Text(literal(text)))) as runner,
-        ):
+        waiting = _spinner(console) if console.is_terminal else progress.lines()
+        with waiting as say, Runner(say) as runner:
             yield runner
 
     def show(self, blocks: Iterable[Block]) -> None:
+        if not self.details:
+            whole = list(blocks)
+            blocks = brief(whole)
+            self._has_more |= blocks != whole
         try:
-            terminal.show(blocks, self._console, continued=self._shown)
+            self._last = terminal.show(blocks, self._console, self._last)
         except (BrokenPipeError, SystemExit):  # newer releases of rich turn the one into the other
             # `head` has had enough, but the files and the exit status are still owed.
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._console.file.fileno())
@@ -78,7 +84,9 @@ class Delivery(Caller):
                 raise UsageError(f"Cannot write {destination} ({error.strerror}).") from None
 
     def save(self, result: Result) -> None:
-        """Write the files that were asked for."""
+        """End the report, and write the files that were asked for."""
+        if self._has_more:
+            self.show([Notes([Note("More", "--details shows the rest of the report.")])])
         for option, render in (
             ("--json", result.to_json),
             ("--html", result.to_html),
@@ -93,6 +101,12 @@ class Delivery(Caller):
             self.show(result.blocks())
         self.save(result)
         raise typer.Exit(result.exit_status)
+
+
+@contextmanager
+def _spinner(console: Console) -> Iterator[Callable[[str], None]]:
+    with console.status("starting") as status:
+        yield lambda text: status.update(Text(literal(text)))
 
 
 def _check_writable(option: str, destination: str) -> None:

@@ -36,11 +36,11 @@ def command_for(function: Callable[..., Result], summary: str, **own: Typed) -> 
     parameters = inspect.signature(function).parameters
     options = _in_order(own, [name for name in SHARED if name in parameters])
 
-    def command(show_output: bool = False, **given: Any) -> None:
+    def command(show_output: bool = False, details: bool = True, **given: Any) -> None:
         files = {name: typed.file for name, typed in options.items()}
         writes = {f"--{name}": given.pop(name) for name in files if files[name] == "written"}
         reads = {f"--{name}": given[name] for name in files if files[name] == "read"}
-        delivery = Delivery(writes, reads, show_output, given["verbose"])
+        delivery = Delivery(writes, reads, show_output, given["verbose"], details)
         if show_output and given.get("gpu"):
             print(_SIMULATED_OUTPUT, file=sys.stderr)
         delivery.finish(function(**_as_arguments(given, options), _caller=delivery))
@@ -51,9 +51,14 @@ def command_for(function: Callable[..., Result], summary: str, **own: Typed) -> 
     if "target" in parameters:
         declared.insert(0, _parameter("target", list[str], _TARGET))
         declared.append(_parameter("show_output", bool, _option("show_output", _SHOW_OUTPUT)))
+        declared.append(_parameter("details", bool, details_option()))
     command.__signature__ = inspect.Signature(declared)  # type: ignore[attr-defined]
     command.__doc__ = summary
     return command
+
+
+def details_option() -> Any:
+    return _option("details", switch("--details", "Show the whole report, not only its heart."))
 
 
 def output(name: str) -> Any:

@@ -17,10 +17,11 @@ def command(
     json: str | None = options.output("json"),
     html: str | None = options.output("html"),
     markdown: str | None = options.output("markdown"),
+    details: bool = options.details_option(),
 ) -> None:
     """Show a saved result again, write it as HTML or Markdown, or compare it with another."""
     writes = {"--json": json, "--html": html, "--markdown": markdown}
-    delivery = Delivery(writes, {"RESULT": result, "--compare": compare})
+    delivery = Delivery(writes, {"RESULT": result, "--compare": compare}, details=details)
     opened = report(result, compare=compare)
     delivery.show(opened.blocks())
     delivery.save(opened)

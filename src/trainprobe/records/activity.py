@@ -166,6 +166,7 @@ class Activity:
     skipped_times: Times = field(default_factory=no_times)  # their part of it
     milestones: list[tuple[float, Position]] = field(default_factory=list)  # by the sum of those
     wall_seconds: dict[str, float] = field(default_factory=dict)  # on this machine, by what for
+    paced_seconds: float = 0.0  # of the time limit, that it had used
     saves_seen: int = 0
     stopped_at: Site | None = None
     thinned_from: Position | None = None

@@ -108,6 +108,7 @@ class Remedy:
     verdict: Verdict
     peak_allocated_bytes: int | None
     peak_device_bytes: int | None
+    complete: bool | None = None
 
 
 @dataclass

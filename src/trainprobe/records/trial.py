@@ -104,6 +104,11 @@ class Observe(Task[Activity]):
     timing: TimingOptions | None = None
 
 
+@dataclass(frozen=True)
+class Idle(Task[None]):
+    entry = "trainprobe.worker.tasks.idle:idle"
+
+
 AnyTask = TypeVar("AnyTask", bound=Task[Any], default=Observe, covariant=True)
 NewTask = TypeVar("NewTask", bound=Task[Any])
 

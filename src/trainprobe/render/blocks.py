@@ -4,7 +4,7 @@ All text here is literal: renderers escape it, so names from the user's code nev
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -60,6 +60,7 @@ class Table:
     rows: Sequence[Sequence[object]]
     left: int = 1  # so many columns hold words, and the rest figures
     words: Sequence[int] = ()  # later columns that hold words too
+    is_detail: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Note:
     label: str
     text: str
     tone: Tone = "quiet"
+    is_detail: bool = False
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ class Bars:
     bars: Sequence[Bar]
     total: tuple[str, str, str] | None = None  # a closing line: label, figure, remark
     figure_only: bool = False  # a table says the same, so text formats leave it out
+    is_detail: bool = False
 
 
 @dataclass(frozen=True)
@@ -129,6 +132,17 @@ class MemoryOverTime:
 
 
 Block = Answer | Heading | Paragraph | Code | Table | Notes | Bars | Curve | Line | MemoryOverTime
+
+
+def brief(blocks: Iterable[Block]) -> list[Block]:
+    """Without the details, which the terminal shows only when they are asked for."""
+    return [
+        Notes([note for note in block.notes if not note.is_detail])
+        if isinstance(block, Notes)
+        else block
+        for block in blocks
+        if not getattr(block, "is_detail", False)
+    ]
 
 
 def literal(text: object) -> str:

@@ -25,8 +25,8 @@ def console(stderr: bool = False) -> Console:
     return made
 
 
-def show(blocks: Iterable[b.Block], on: Console, continued: bool = False) -> None:
-    before: object = continued or None
+def show(blocks: Iterable[b.Block], on: Console, before: b.Block | None = None) -> b.Block | None:
+    """Returns the last block that was printed, which is `before` for what follows."""
     for block in blocks:
         parts = list(_render(block))
         together = isinstance(block, b.Answer) and isinstance(before, b.Answer)
@@ -35,6 +35,7 @@ def show(blocks: Iterable[b.Block], on: Console, continued: bool = False) -> Non
         for part in parts:  # code is copied, so it is never broken into lines
             on.print(part, soft_wrap=isinstance(block, b.Code))
         before = block if parts else before
+    return before
 
 
 def as_text(blocks: Iterable[b.Block]) -> str:

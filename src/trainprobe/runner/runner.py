@@ -1,6 +1,8 @@
 """Running trials in worker processes, and leaving nothing behind."""
 
 import contextlib
+import functools
+import itertools
 import logging
 import os
 import pickle
@@ -9,24 +11,33 @@ import signal
 import sys
 import tempfile
 import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from trainprobe.errors import UsageError
 from trainprobe.records.record import Findings, Record
-from trainprobe.records.trial import Task, Trial
+from trainprobe.records.trial import Idle, Observe, Task, Trial
 from trainprobe.runner.connection import Connection
 from trainprobe.runner.environment import with_typed, worker_environment
 from trainprobe.runner.follow import Listener, Watch
+from trainprobe.runner.lanes import MOST, Lane, Lanes
 from trainprobe.runner.targets import command_line
 from trainprobe.units import format_duration
 from trainprobe.worker.channel import Mailbox, Request
 from trainprobe.worker.preload import Preloads, plan_imports
+from trainprobe.worker.processes import cores
 from trainprobe.worker.protect import guard
 from trainprobe.worker.server import remove_root
 
 _log = logging.getLogger(__name__)
+# A trial beside it may have taken its memory, its time, or a port that it listens on.
+_MAYBE_CROWDED = ("raised", "exited", "timeout", "host-memory")
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+Item = TypeVar("Item")
+Made = TypeVar("Made")
 
 
 def can_fork(device: str | None) -> bool:
@@ -35,22 +46,23 @@ def can_fork(device: str | None) -> bool:
 
 
 class Runner:
-    """Runs trials one at a time. Use it in a `with` block.
+    """Runs trials. Use it in a `with` block.
 
-    `progress` hears what a trial is doing and `echo` gets its output, both in the calling thread.
+    `progress` hears what a trial is doing and `echo` gets its output, in the thread that runs it.
     """
 
     def __init__(self, progress: Listener = None, echo: Listener = None) -> None:
         self._progress = progress
         self._echo = echo
         self._root: Path | None = None
-        self._servers: dict[str | None, Connection] = {}
-        self._typed: dict[str, dict[str, str]] = {}
-        self._lock = threading.Lock()
+        self._lanes = Lanes()
+        self._lock = threading.RLock()
+        self._is_closed = False
         self._pid = os.getpid()
-        self._count = 0
+        self._numbers = itertools.count(1)
 
     def __enter__(self) -> "Runner":
+        self._is_closed = False
         # Elsewhere, and after SIGKILL, the servers notice that we are gone and clean up.
         if threading.current_thread() is threading.main_thread():
             for number in _ENDING_SIGNALS:
@@ -74,6 +86,17 @@ class Runner:
         """A scratch that several trials can share, to see each other's files."""
         return self._new_folder("scratch-")
 
+    def each(self, function: Callable[[Item], Made], items: Sequence[Item]) -> Iterator[Made]:
+        """The results in their order. The calls' trials run side by side where they can."""
+        if len(items) < 2 or self._echo is not None:
+            yield from map(function, items)
+            return
+        pool = ThreadPoolExecutor(min(cores(), MOST), "trainprobe-trial")
+        try:
+            yield from pool.map(function, items)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
     def run(
         self,
         trial: Trial[Task[Findings]],
@@ -82,27 +105,52 @@ class Runner:
         scratch: Path | None = None,
     ) -> Record[Findings]:
         """Whatever happens to the program becomes the record's ending. Raises UsageError."""
-        with self._lock, contextlib.ExitStack() as cleanup:
-            self._count += 1
-            _log.debug("Trial %d, %s: %s", self._count, why, _summary(trial))
+        record = None
+        if scratch is None and not _is_timed(trial):
+            with self._lanes.shared(functools.partial(self._prepare, trial)) as lane:
+                record = self._logged(lane, trial, why, scratch)
+            if record.ending in _MAYBE_CROWDED and len(self._lanes.all) > 1:
+                record, why = None, "to see whether it fails by itself"
+        if record is None:
+            with self._lanes.alone() as lane:
+                record = self._logged(lane, trial, why, scratch)
+        if record.ending == "usage":
+            raise UsageError(record.detail)
+        return record
+
+    def _prepare(self, trial: Trial[Any], lane: Lane) -> None:
+        with contextlib.suppress(CancelledError, OSError):  # the command has ended meanwhile
+            self._run(lane, trial.doing(Idle()), None)
+
+    def _logged(self, lane: Lane, trial: Trial[Any], why: str, scratch: Path | None) -> Record[Any]:
+        number = next(self._numbers)
+        _log.debug("Trial %d, %s: %s", number, why, _summary(trial))
+        record = self._run(lane, trial, scratch, f"trial {number} on {_where(trial)}, {why}")
+        self._lanes.largest = max(self._lanes.largest, record.host_peak_bytes, 1)
+        ending = record.ending + (f" ({record.detail})" if record.detail else "")
+        _log.debug("Trial %d took %s: %s", number, format_duration(record.seconds), ending)
+        return record
+
+    def _run(
+        self, lane: Lane, trial: Trial[Any], scratch: Path | None, label: str = ""
+    ) -> Record[Any]:
+        with contextlib.ExitStack() as cleanup:
             if scratch is None:
                 scratch = self.new_scratch()
                 cleanup.callback(guard.remove, scratch)
             mailbox = self._new_folder("mailbox-")
             cleanup.callback(shutil.rmtree, mailbox, ignore_errors=True)
-            record = self._run(trial, scratch, mailbox)
+            record = self._follow(lane, trial, scratch, mailbox, label)
             record.redirected = list(guard.redirected(scratch))
-            took = format_duration(record.seconds)
-            ending = record.ending + (f" ({record.detail})" if record.detail else "")
-            _log.debug("Trial %d took %s: %s", self._count, took, ending)
-        if record.ending == "usage":
-            raise UsageError(record.detail)
         return record
 
-    def _run(self, trial: Trial[Any], scratch: Path, mailbox: Path) -> Record[Any]:
+    def _follow(
+        self, lane: Lane, trial: Trial[Any], scratch: Path, mailbox: Path, label: str
+    ) -> Record[Any]:
         environment = worker_environment(trial.device, with_typed(trial.target.environment))
         plan = plan_imports(trial.target) if can_fork(trial.device) else Preloads()
-        server = self._server(trial, environment, plan)
+        with self._lock:
+            server = self._server(lane, trial, environment, plan)
         changes = {
             name: environment.get(name)
             for name in environment.keys() | server.environment.keys()
@@ -113,7 +161,7 @@ class Runner:
         server.preloaded.update(imports)
         request = Request(trial, mailbox, scratch, os.getcwd(), changes, path, imports)
         (mailbox / "request").write_bytes(pickle.dumps(request))
-        watch = Watch(trial, server, Mailbox(mailbox), self._progress, self._echo)
+        watch = Watch(trial, server, Mailbox(mailbox), self._labelled(label), self._echo)
         try:
             server.send(mailbox / "request")
             return watch.record()
@@ -122,34 +170,49 @@ class Runner:
             watch.kill()
             raise
 
-    def _server(self, trial: Trial[Any], environment: dict[str, str], plan: Preloads) -> Connection:
+    def _labelled(self, label: str) -> Listener:
+        progress = self._progress
+        if progress is None or not label:
+            return None
+        progress(label)
+        return lambda text: progress(f"{label}: {text}")
+
+    def _server(
+        self, lane: Lane, trial: Trial[Any], environment: dict[str, str], plan: Preloads
+    ) -> Connection:
         key = trial.device or f"virtual {trial.disguise}"
-        server = self._servers.get(key)
+        server = lane.servers.get(key)
         # Python and the libraries read some variables once, so a typed one needs a new server.
         typed = {name: environment[name] for name in trial.target.environment}
-        is_same, self._typed[key] = self._typed.get(key) == typed, typed
+        is_same, lane.typed[key] = lane.typed.get(key) == typed, typed
         if server is not None:
             imported_too_much = plan.exact and not server.preloaded <= set(plan.statements)
             if server.status() is None and is_same and not imported_too_much:
                 return server
             server.close()
-        self._servers[key] = Connection(self._folder(), environment, can_fork(trial.device))
-        return self._servers[key]
+        lane.servers[key] = Connection(self._folder(), environment, can_fork(trial.device))
+        return lane.servers[key]
 
     def _folder(self) -> Path:
+        if self._is_closed:  # by Ctrl-C, while another thread still had trials to run
+            raise CancelledError
         if self._root is None:
             self._root = Path(tempfile.mkdtemp(prefix="trainprobe-")).resolve()
         return self._root
 
     def _new_folder(self, prefix: str) -> Path:
-        return Path(tempfile.mkdtemp(prefix=prefix, dir=self._folder()))
+        with self._lock:
+            return Path(tempfile.mkdtemp(prefix=prefix, dir=self._folder()))
 
     def _close(self) -> None:
         if os.getpid() != self._pid:  # the caller forked, and these are its parent's
             return
-        for server in self._servers.values():
-            server.close()
-        self._servers.clear()
+        with self._lock:
+            self._is_closed = True
+        for lane in self._lanes.all:
+            for server in lane.servers.values():
+                server.close()
+            lane.servers.clear()
         if self._root is not None:
             remove_root(self._root)
             self._root = None
@@ -160,7 +223,17 @@ class Runner:
         signal.raise_signal(number)
 
 
-def _summary(trial: Trial[Any]) -> str:
+def _is_timed(trial: Trial[Any]) -> bool:
+    """Whether anything that it finds depends on having the machine to itself."""
+    is_simulated = trial.gpu is not None and isinstance(trial.task, Observe)
+    return not is_simulated or bool(trial.task.timing and trial.task.timing.loader_seconds)
+
+
+def _where(trial: Trial[Any]) -> str:
     where = f"a virtual {trial.gpu.name}" if trial.gpu else trial.device
     ranks = f", rank {trial.world.rank} of {trial.world.size}" if trial.world and trial.gpu else ""
-    return ". ".join([f"{command_line(trial.target)} on {where}{ranks}", *map(str, trial.changes)])
+    return f"{where}{ranks}"
+
+
+def _summary(trial: Trial[Any]) -> str:
+    return ". ".join([f"{command_line(trial.target)} on {_where(trial)}", *map(str, trial.changes)])

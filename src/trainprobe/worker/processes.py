@@ -1,6 +1,7 @@
 """Starting our own processes, and ending everything that they started."""
 
 import contextlib
+import math
 import os
 import signal
 import sys
@@ -74,3 +75,12 @@ def _is_janitor(process: psutil.Process) -> bool:
         command = " ".join(process.cmdline())
         return "resource_tracker import main" in command or "torch_shm_manager" in command
     return False
+
+
+def cores() -> int:
+    """That this process may use, within a container's quota too."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
+        quota, period = map(int, file.read().split())
+        count = min(count or 1, math.ceil(quota / period))
+    return count or 1

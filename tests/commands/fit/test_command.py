@@ -147,3 +147,27 @@ def test_a_thorough_run_satisfies_strict(script, tmp_path):
     (result,) = run.json["results"]
     assert (run.status, result["complete"], result["updates"]) == (0, True, 2000)
     assert "INCOMPLETE" not in run.stdout
+
+
+def test_the_report_leads_with_what_matters(script, tmp_path):
+    name = script("""
+        import pathlib, torch, torchvision
+        for file in ("best.pt", "data.lock"):
+            pathlib.Path(file).write_text("")
+        model = torchvision.models.resnet18().cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(4):
+            model(torch.zeros(900, 3, 224, 224, device="cuda")).sum().backward()
+            optimizer.step()
+    """)
+    run = trainprobe("fit", "--gpu", "t4,h100", "--no-advice", name, cwd=tmp_path)
+    lines = run.stdout.splitlines()
+    assert lines[0].startswith("OOM on t4") and len(lines) < 35
+    assert (
+        "torchvision/models/resnet.py:" in run.stdout
+        and "Kept from your disk: best.pt." in run.text
+    )
+    assert "Largest modules" not in run.stdout and "--details" in lines[-1]
+    (tmp_path / "saved.json").write_text(json.dumps(run.json))
+    whole = trainprobe("report", "--details", "saved.json", cwd=tmp_path).stdout
+    assert "Largest modules" in whole and "--details" not in whole

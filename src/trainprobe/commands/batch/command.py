@@ -79,7 +79,7 @@ def search_all(
     runner: Runner, trials: list[Trial], limits: Limits, epochs: float | None = None
 ) -> BatchResult:
     target = trials[0].target
-    searches = [_search_ranks(runner, trial, limits, epochs) for trial in trials]
+    searches = list(runner.each(lambda trial: _search_ranks(runner, trial, limits, epochs), trials))
     for found in searches:
         if found.size and found.chosen:
             found.assessments[found.size] = timed(runner, found.chosen)

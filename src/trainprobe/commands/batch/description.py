@@ -97,7 +97,7 @@ def _trials(answers: list[Batch]) -> Table:
         for each in answers
         for trial in each.trials
     ]
-    return Table(["Trials", "verdict", "size", "peak", ""], rows, left=2, words=[4])
+    return Table(["Trials", "verdict", "size", "peak", ""], rows, left=2, words=[4], is_detail=True)
 
 
 def _curves(answer: Batch) -> Iterator[Block]:

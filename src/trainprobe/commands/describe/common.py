@@ -1,8 +1,11 @@
 """Pieces that the reports of several commands share."""
 
+import os
+import re
 from collections.abc import Iterable, Iterator
 
 from trainprobe.commands.describe.result import Result
+from trainprobe.records.notices import kind_of
 from trainprobe.records.wording import listed
 from trainprobe.render.blocks import Block, Code, Note, Tone, Toned
 from trainprobe.units import format_duration, format_size
@@ -13,6 +16,8 @@ TONES: dict[str, Tone] = {
 }  # fmt: skip
 
 _OUTPUT_LINES = 20
+_ASSUMED = 3
+_LIBRARIES = re.compile(r"\.lock$|[\\/]\.(cache|config|locks)([\\/]|$)")  # their locks and caches
 
 
 def toned(outcome: str) -> Toned:
@@ -49,12 +54,20 @@ def warnings(texts: Iterable[str]) -> list[Note]:
 
 
 def assumptions(texts: Iterable[str]) -> list[Note]:
-    return [Note("Assumes", text) for text in dict.fromkeys(texts)]
+    """The first few that are about the program are shown by default."""
+    found = list(dict.fromkeys(texts))
+    shown = [text for text in found if kind_of(text) not in ("coverage", "capacity")][:_ASSUMED]
+    return [Note("Assumes", text, is_detail=text not in shown) for text in found]
 
 
 def files(result: Result) -> list[Note]:
     """What the program would have written, and what stopped it."""
     if not result.protection:
         return []
-    kept = f"Kept from your disk: {listed(result.redirected)}. " if result.redirected else ""
-    return [Note("Files", f"{kept}Protection: {result.protection}.")]
+    own = [_relative(path) for path in result.redirected if not _LIBRARIES.search(path)]
+    kept = f"Kept from your disk: {listed(own)}. " if own else ""
+    return [Note("Files", f"{kept}Protection: {result.protection}.", is_detail=not own)]
+
+
+def _relative(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)

@@ -22,4 +22,4 @@ def each_card(fit: Fit) -> Iterator[Block]:
 def host(fit: Fit) -> Iterator[Note]:
     if fit.peak_host_bytes and fit.verdict != "unknown":
         files = f", and {size(fit.written_bytes)} of files" if fit.written_bytes else ""
-        yield Note("Host", f"About {size(fit.peak_host_bytes)} of memory{files}.")
+        yield Note("Host", f"About {size(fit.peak_host_bytes)} of memory{files}.", is_detail=True)

@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 import time
 from dataclasses import replace
+from typing import Literal
 
 from trainprobe.commands.fit import remedies
 from trainprobe.commands.fit.case import Case, Recipe, Tested
@@ -20,10 +21,11 @@ def advise_all(runner: Runner, assessments: list[Assessment], epochs: float | No
     """Once for each card: with several counts of it, for the last, and only if none fits."""
     fitting = {each.fit.gpu for each in assessments if each.fit.verdict == "fits"}
     last = {each.fit.gpu: each for each in assessments if each.fit.gpu not in fitting}
-    return [
-        advise(runner, each, epochs) if each is last.get(each.fit.gpu) else each.fit
-        for each in assessments
-    ]
+
+    def advised(each: Assessment) -> Fit:
+        return advise(runner, each, epochs) if each is last.get(each.fit.gpu) else each.fit
+
+    return list(runner.each(advised, assessments))
 
 
 def advise(runner: Runner, assessment: Assessment, epochs: float | None = None) -> Fit:
@@ -34,14 +36,10 @@ def advise(runner: Runner, assessment: Assessment, epochs: float | None = None) 
     base = assessment if assessment.trial.gpu else _simulated(runner, assessment, epochs)
     if base is None:
         return replace(fit, advice=["Remedies are simulated. To see them, name a card with --gpu."])
+    if not base.trial.options.thorough:
+        base = replace(base, trial=replace(base.trial, pace=base.reach or base.trial.pace.quick()))
     case, deadline = Case(runner, base, epochs), time.monotonic() + _SECONDS
-    helped: dict[str, Tested] = {}
-    late = []
-    for name, recipe in _recipes():
-        if time.monotonic() > deadline:
-            late.append(name)
-        elif tested := _attempt(recipe, case):
-            helped[name] = tested
+    helped, late = _each_alone(case, deadline)
     here = {name: t for name, t in helped.items() if _is_same_hardware(t.assessment, base)}
     if here and not any(_fits(tested) for tested in here.values()):
         helped |= _combined(case, here, deadline)
@@ -51,6 +49,20 @@ def advise(runner: Runner, assessment: Assessment, epochs: float | None = None) 
     elif not helped:
         case.notes.append("None of the remedies that trainprobe knows helps.")
     return replace(fit, remedies=[_remedy(*each) for each in ranked], advice=case.notes)
+
+
+def _each_alone(case: Case, deadline: float) -> tuple[dict[str, Tested], list[str]]:
+    """The remedies that helped, and those for which there was no time."""
+    recipes = dict(_recipes())
+    own = {name: replace(case, notes=[]) for name in recipes}
+
+    def attempt(name: str) -> Tested | Literal["late"] | None:
+        return "late" if time.monotonic() > deadline else _attempt(recipes[name], own[name])
+
+    found = dict(zip(recipes, case.runner.each(attempt, list(recipes)), strict=True))
+    case.notes += [note for each in own.values() for note in each.notes]
+    helped = {name: tested for name, tested in found.items() if isinstance(tested, Tested)}
+    return helped, [name for name, tested in found.items() if tested == "late"]
 
 
 def _recipes() -> list[tuple[str, Recipe]]:
@@ -115,4 +127,4 @@ def _rank(after: Assessment, before: Assessment) -> tuple[int, bool, int]:
 def _remedy(name: str, tested: Tested) -> Remedy:
     fit = tested.assessment.fit
     peaks = fit.peak_allocated_bytes, fit.peak_device_bytes
-    return Remedy(name, tested.change, fit.gpu, fit.verdict, *peaks)
+    return Remedy(name, tested.change, fit.gpu, fit.verdict, *peaks, fit.complete)

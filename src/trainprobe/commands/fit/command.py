@@ -1,15 +1,15 @@
 """Will it fit?"""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from trainprobe.commands.fit.advice import advise_all
-from trainprobe.commands.fit.description import FitResult, describe_fit, describe_remedies
+from trainprobe.commands.fit.description import FitResult, describe_fit, describe_remedies, headline
 from trainprobe.commands.fit.snapshot import snapshot
 from trainprobe.commands.options.entry import Caller, entry
 from trainprobe.commands.options.setup import TargetLike, Where, check_epochs, make_target
-from trainprobe.commands.speed.timed import assess_timed
+from trainprobe.commands.speed.timed import assess_each
 from trainprobe.commands.verdict.assess import Assessment, about
 from trainprobe.commands.verdict.ranks import fewest_cards
 from trainprobe.errors import UsageError
@@ -36,7 +36,10 @@ def fit(
             raise UsageError("--snapshot holds one simulated run. Give --gpu with one card.")
         trials = [replace(trials[0], stacks=True)]
     with caller.runner() as runner:
-        assessments = assess_all(runner, trials, epochs, cpus)
+        assessments = []
+        for each in assess_all(runner, trials, epochs, cpus):
+            assessments.append(each)
+            caller.show([headline(each.fit)])
         fits, records = [each.fit for each in assessments], [each.record for each in assessments]
         shared = about(trials[0].target, records)
         result = FitResult(
@@ -53,11 +56,11 @@ def fit(
 
 def assess_all(
     runner: Runner, trials: list[Trial], epochs: float | None, cpus: int | None = None
-) -> list[Assessment]:
+) -> Iterator[Assessment]:
     check_epochs(epochs)
     if has_placeholder(trials[0].target):
         raise UsageError(
             "{batch} stands for a number that `trainprobe batch` searches for. "
             "Use that command, or write the number."
         )
-    return [assess_timed(runner, trial, epochs, cpus) for trial in trials]
+    return assess_each(runner, trials, epochs, cpus)

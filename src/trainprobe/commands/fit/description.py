@@ -35,17 +35,17 @@ class FitResult(Result):
         return self.strictly({"oom": 1, "unknown": 3}.get(worst.verdict, 0), self.results)
 
     def blocks(self) -> Iterable[Block]:
-        return [*describe_fit(self), *describe_remedies(self)]
+        return [*map(headline, self.results), *describe_fit(self), *describe_remedies(self)]
 
 
 def describe_fit(result: FitResult) -> Iterator[Block]:
-    """Without the remedies, which take longer and follow it."""
+    """What comes between the verdicts and the remedies, which take longer."""
     fits = result.results
     # A run without a verdict has the most to explain.
     detailed = max(fits, key=lambda fit: (fit.verdict == "unknown", fit.severity))
-    yield from map(headline, fits)
     yield from scaling(fits, result.fewest_cards)
     if len(fits) > 1 and detailed.breakdown_bytes:
+        yield _side_by_side(fits if not result.fewest_cards else [])
         yield Heading(f"On {cards(detailed)}")
     yield from each_rank(detailed)
     yield from machine.each_card(detailed)
@@ -61,7 +61,9 @@ def describe_remedies(result: FitResult) -> Iterator[Block]:
         if fit.remedies:
             yield Heading(f"What helps on {cards(fit)} (each one simulated)")
             rows = [(toned(r.verdict), size(r.peak_device_bytes), r.change) for r in fit.remedies]
-            yield Table(["verdict", "peak", "change"], rows, words=[2])
+            best = _LISTED if len(result.results) > 1 else _LISTED + 1
+            yield Table(["verdict", "peak", "change"], rows[:best], words=[2])
+            yield Table(["verdict", "peak", "also"], rows[best:], words=[2], is_detail=True)
         yield Notes([Note(f"On {cards(fit)}", text, "warn") for text in fit.advice])
 
 
@@ -103,14 +105,15 @@ def failure(fit: Fit) -> Iterator[Block]:
 def speed(fits: Sequence[Fit], detailed: Fit) -> Iterator[Block]:
     """The step on each GPU, and what takes the time on one of them."""
     steps = [_step(fit) for fit in fits if fit.step_seconds]
-    yield Table(["Step", "time", "range", "samples/s", "bound by"], steps)
+    yield Table(["Step", "time", "range", "samples/s", "bound by"], steps, is_detail=len(fits) > 1)
     generations = [_generation(fit, fit.generation) for fit in fits if fit.generation]
     yield Table(["Generation", "sequences", "new tokens", "prefill", "tokens/s"], generations)
     loaders = [_loader(fit, fit.input) for fit in fits if fit.input]
-    yield Table(["Data loader", "batch", "workers", "cores", "samples/s", "pace set by"], loaders)
+    headers = ["Data loader", "batch", "workers", "cores", "samples/s", "pace set by"]
+    yield Table(headers, loaders, is_detail=True)  # a slow one gets a warning
     slowest = detailed.slowest_operators[:_LISTED]
     bars = [Bar(share.name, share.seconds, duration(share.seconds)) for share in slowest]
-    yield Bars(f"Slowest on {cards(detailed)}", bars)
+    yield Bars(f"Slowest on {cards(detailed)}", bars, is_detail=True)
 
 
 def remarks(fits: Sequence[Fit], detailed: Fit) -> Iterator[Note]:
@@ -118,8 +121,29 @@ def remarks(fits: Sequence[Fit], detailed: Fit) -> Iterator[Note]:
     yield from machine.host(detailed)
     if detailed.covers:
         missing = ", ".join(detailed.not_reached)
-        yield Note("Covers", detailed.covers + (missing and f" Not reached: {missing}."))
+        text = detailed.covers + (missing and f" Not reached: {missing}.")
+        yield Note("Covers", text, is_detail=not (missing or _is_short(detailed)))
     yield from common.assumptions(text for fit in fits for text in fit.assumptions)
+
+
+def _is_short(fit: Fit) -> bool:
+    """What such a run covers may not be what the user thinks."""
+    return (fit.updates or 0) < 3
+
+
+def _side_by_side(fits: Sequence[Fit]) -> Table:
+    rows = [
+        (
+            cards(fit),
+            toned(fit.verdict),
+            size(fit.peak_device_bytes),
+            size(fit.capacity_bytes),
+            duration(fit.step_seconds),
+            digits(fit.samples_per_second),
+        )
+        for fit in fits
+    ]
+    return Table(["GPU", "verdict", "peak", "of", "step", "samples/s"], rows, left=2)
 
 
 def _step(fit: Fit) -> tuple[str, ...]:
@@ -158,7 +182,7 @@ def _memory(fit: Fit) -> Iterator[Block]:
     if not total:
         return
     phases = [(p.name, size(p.after_bytes), size(p.peak_bytes)) for p in fit.phases]
-    yield Table(["Phase", "allocated after", "peak"], phases)
+    yield Table(["Phase", "allocated after", "peak"], phases, is_detail=True)
     parts = [
         Bar(name.replace("_", " "), value, size(value), name)
         for name, value in fit.breakdown_bytes.items()
@@ -168,10 +192,10 @@ def _memory(fit: Fit) -> Iterator[Block]:
     spread = f"{size(low)} to {size(high)}" if high > low else ""
     yield Bars(f"Peak, in {fit.peak_phase}", parts, ("on the device", size(total), spread))
     yield _largest("Largest modules", fit.largest_modules)
-    yield _largest("Largest lines", fit.largest_lines)
+    lines = _largest("Largest lines", fit.largest_lines)
+    yield replace(lines, is_detail=fit.verdict == "fits")
 
 
 def _largest(title: str, shares: list[Share]) -> Bars:
-    return Bars(
-        title, [Bar(share.name, share.bytes, size(share.bytes)) for share in shares[:_LISTED]]
-    )
+    bars = [Bar(share.name, share.bytes, size(share.bytes)) for share in shares[:_LISTED]]
+    return Bars(title, bars, is_detail=True)

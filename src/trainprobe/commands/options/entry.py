@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import inspect
 import logging
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar, get_args
 
 from trainprobe.commands.options.setup import Alone, Where
 from trainprobe.records.options import Options
 from trainprobe.render.blocks import Block
+from trainprobe.runner import progress
 from trainprobe.runner.runner import Runner
 
 Answer = TypeVar("Answer")
@@ -33,8 +35,11 @@ SIZING = (
 class Caller:
     """Whoever asked. Python waits for the result; the command line shows and writes as it goes."""
 
-    def runner(self) -> AbstractContextManager[Runner]:
-        return Runner()
+    @contextmanager
+    def runner(self) -> Iterator[Runner]:
+        is_notebook = "ipykernel" in sys.modules
+        with progress.lines() if is_notebook else nullcontext() as say, Runner(say) as runner:
+            yield runner
 
     def show(self, blocks: Iterable[Block]) -> None:
         """A part of the report. A command that shows one shows them all."""

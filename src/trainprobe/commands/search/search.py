@@ -8,10 +8,9 @@ from dataclasses import dataclass, field, replace
 from trainprobe.commands.search import reach
 from trainprobe.commands.search.accumulation import accumulating
 from trainprobe.commands.search.sizes import Outcome, Probe, bracket, next_size
-from trainprobe.commands.verdict import error
 from trainprobe.commands.verdict.assess import Assessment, assess
 from trainprobe.commands.verdict.judge import judge
-from trainprobe.commands.verdict.room import least_room
+from trainprobe.commands.verdict.room import wanted_room
 from trainprobe.commands.verdict.ruling import with_capacity
 from trainprobe.errors import UsageError
 from trainprobe.records.activity import Activity
@@ -24,7 +23,6 @@ from trainprobe.runner.runner import Runner
 REAL_SHARE = 0.95  # a measured verdict has no margin of its own, and no two real runs are alike
 _FIXED = ("weights", "optimizer_state", "context")
 _COSTLY = ("timeout", "host-memory", "unsupported")  # not worth narrowing down
-_TELLING = 0.4  # of the card; a smaller run says little about where the limit is
 _NEAR = 1.15  # this close to a good size, what an overrun would have needed adds nothing
 
 
@@ -194,7 +192,7 @@ class _Searcher:
         if fit.basis == "measured":
             load = _steady_peak(assessment.activity) / self._budget(capacity)
         else:
-            load = _wanted(assessment) / capacity
+            load = wanted_room(fit, assessment.activity) / capacity
             if self._limits.fraction < 1:
                 load = max(load, peak / self._limits.fraction / capacity)
         fixed = sum(fit.breakdown_bytes.get(name, 0) for name in _FIXED)
@@ -257,18 +255,6 @@ class _Searcher:
         capped = replace(trial, memory_bytes=self._budget(self._capacity))
         assessment = assess(self._runner, capped, self._epochs)
         return replace(assessment, trial=trial, fit=with_capacity(assessment.fit, self._capacity))
-
-
-def _wanted(assessment: Assessment) -> int:
-    """The capacity at which its verdict would be `fits`."""
-    fit, activity = assessment.fit, assessment.activity
-    peak = fit.peak_device_bytes or 0
-    high = (fit.peak_device_range_bytes or (peak, peak))[1]
-    margin = error.safe_margin(activity, fit)
-    if fit.needed_bytes:
-        return peak + margin
-    least = least_room(fit, activity) if high > _TELLING * activity.capacity else None
-    return min(high, least + margin) if least else high
 
 
 def _fell_back(size: int, assessment: Assessment) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -30,6 +31,24 @@ def assess_timed(
     assessment = assess(runner, with_loader_timing(trial, GLANCE), epochs)
     assessment = timed(runner, assessment, cpus)
     return replace(assessment, trial=assessment.trial.doing(trial.task))  # for trials made from it
+
+
+def assess_each(
+    runner: Runner, trials: Sequence[Trial], epochs: float | None = None, cpus: int | None = None
+) -> Iterator[Assessment]:
+    """In their order, as they are known. The loader is the same on all cards, and is timed once."""
+    first = assess_timed(runner, trials[0], epochs, cpus)
+    yield first
+
+    def other(trial: Trial) -> Assessment:
+        if trial.gpu is None or first.timed is None:
+            return assess_timed(runner, trial, epochs, cpus)
+        found = assess(runner, trial, epochs)
+        if found.activity.batch_size != first.timed.batch_size:
+            return timed(runner, found, cpus)
+        return replace(found, fit=with_input(found.fit, first.timed, cpus))
+
+    yield from runner.each(other, trials[1:])
 
 
 def check_cpus(cpus: int | None) -> None:

@@ -14,7 +14,7 @@ from trainprobe.records.activity import Activity
 from trainprobe.records.notices import Notice
 from trainprobe.records.record import Record, activity_of
 from trainprobe.records.results import Fit
-from trainprobe.records.trial import Target, Trial
+from trainprobe.records.trial import Pace, Target, Trial
 from trainprobe.runner.runner import Runner
 from trainprobe.runner.targets import command_line
 from trainprobe.version import __version__
@@ -28,6 +28,7 @@ class Assessment:
     fit: Fit
     record: Record  # the one that the figures come from
     timed: Activity | None = None  # the run that the times come from, once there is one
+    reach: Pace | None = None  # that is enough to get past where it ran out of memory
 
     @property
     def activity(self) -> Activity:
@@ -82,14 +83,18 @@ def _assess_one(runner: Runner, trial: Trial, epochs: float | None) -> Assessmen
     length = Length(epochs) if epochs else None
     trial, record, doubts = doubting.run(runner, trial)
     uncapped = None
-    if trial.gpu is not None and trial.explain_oom and is_oom(trial, record):
-        roomy = replace(trial, capped=False, pace=trial.pace.to_reach(record.seconds))
+    reach = (
+        trial.pace.to_reach(activity_of(record).paced_seconds) if is_oom(trial, record) else None
+    )
+    if trial.gpu is not None and trial.explain_oom and reach:
+        roomy = replace(trial, capped=False, pace=reach)
         _, uncapped, _ = doubting.run(runner, roomy, "to learn how much it needs")
     fit = with_gaps(judge(trial, record, uncapped, length), doubts)
     fit = doubting.with_less_room(runner, trial, record, fit)
     fit = doubting.at_both_ends(runner, trial, record, fit)
     record = uncapped if uncapped and fit.needed_bytes else record
-    return Assessment(trial, machine.with_host(trial, fit, activity_of(record)), record)
+    fit = machine.with_host(trial, fit, activity_of(record))
+    return Assessment(trial, fit, record, reach=reach)
 
 
 def about(target: Target, records: Sequence[Record[Any]]) -> dict[str, Any]:

@@ -194,7 +194,7 @@ def _measure(
     fit.phases = peaks.phase_table(activity, first)
     fit.timeline = timeline(activity)
     fit.largest_modules = peaks.largest_modules(live)
-    fit.largest_lines = peaks.largest(live, lambda allocation: str(allocation.site or ""))
+    fit.largest_lines = peaks.largest(live, peaks.line_of)
     fit.covers = coverage.covers(record, activity)
     fit.not_reached = coverage.not_reached(record, activity)
     fit.assumptions += coverage.assumptions(activity)

@@ -1,6 +1,7 @@
 """The peak of a run, and what it is made of."""
 
 import bisect
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -123,6 +124,14 @@ def largest(live: list[Allocation], name_of: Callable[[Allocation], str]) -> lis
         if name := name_of(allocation):
             sizes[name] += allocation.size
     return [Share(name, size) for name, size in sizes.most_common(_LISTED)]
+
+
+def line_of(allocation: Allocation) -> str:
+    """A library's own line says more than the user's one call of it, except for loading weights."""
+    site = allocation.site
+    if site is None or not site.within or allocation.role == "weights":
+        return str(site or "")
+    return re.split(r"(?:site|dist)-packages[\\/]", site.within)[-1]
 
 
 def largest_modules(live: list[Allocation]) -> list[Share]:

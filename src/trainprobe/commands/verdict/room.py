@@ -1,10 +1,12 @@
 """The least memory that a run works in. Its peak also holds cached blocks, which would give way."""
 
+from trainprobe.commands.verdict.error import safe_margin
 from trainprobe.gpu.allocator.rerun import Rerun
 from trainprobe.records.activity import Activity
 from trainprobe.records.results import Fit
 
 _RESOLUTION = 0.005
+_TELLING = 0.4  # of the card; a smaller run says little about where the limit is
 _ALIKE = 0.02  # the reserved peaks of the run and of its record
 
 
@@ -24,3 +26,14 @@ def least_room(fit: Fit, activity: Activity, above: int = 0) -> int | None:
         middle = (low + high) // 2
         low, high = (middle, high) if rerun.reserved(middle) is None else (low, middle)
     return max(min(high + skipped, reserved) + outside, above + 1)
+
+
+def wanted_room(fit: Fit, activity: Activity) -> int:
+    """About the capacity at which its verdict would be `fits`."""
+    peak = fit.peak_device_bytes or 0
+    high, margin = (fit.peak_device_range_bytes or (peak, peak))[1], safe_margin(activity, fit)
+    if fit.needed_bytes:
+        unhurried = max(span.end.peak_reserved + span.end.outside for span in activity.spans)
+        return min(peak + margin, high + max(unhurried - peak, 0))
+    least = least_room(fit, activity) if high > _TELLING * activity.capacity else None
+    return min(high, least + margin) if least else high

@@ -212,6 +212,7 @@ class Watcher(Listener):
     def finish(self, is_over: bool) -> Activity:
         """`is_over` says that the program came to its own end."""
         self.pacer.finish()
+        self.activity.paced_seconds = self.pacer.budget.seconds()
         self.models.tag_state()
         if is_over and self.phases.current == "inputs" and self.activity.backwards:
             self.phases.rename("after training")

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import time
 from collections import deque
 from typing import Any
@@ -11,6 +10,7 @@ import psutil
 
 from trainprobe.records.loops import Feed
 from trainprobe.worker.pace.batches import shapes
+from trainprobe.worker.processes import cores
 
 # Batches that are read ahead stay in shared memory, with a file descriptor for each tensor.
 _MOST_ELEMENTS = 32 << 20
@@ -60,15 +60,6 @@ class ReadAhead:
         except Exception as error:  # StopIteration too
             self._error = error
         return self._error is None
-
-
-def cores() -> int:
-    """That this process may use, within a container's quota too."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
-        quota, period = map(int, file.read().split())
-        count = min(count or 1, math.ceil(quota / period))
-    return count or 1
 
 
 def _cpu_seconds(processes: list[psutil.Process]) -> float:

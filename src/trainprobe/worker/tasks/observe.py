@@ -21,8 +21,9 @@ from trainprobe.worker.launch.run import Outcome, launch_assumptions, run_target
 from trainprobe.worker.observe import current
 from trainprobe.worker.observe.host import Host
 from trainprobe.worker.observe.watcher import Watcher
-from trainprobe.worker.pace import branches, counters, feed, frameworks, loaders
+from trainprobe.worker.pace import branches, counters, frameworks, loaders
 from trainprobe.worker.pace.rewrite import pace_loops
+from trainprobe.worker.processes import cores
 
 _KEPT_UPDATES = 64
 _LIMITS_IN_TIMEOUT = 4
@@ -40,7 +41,7 @@ def start_watching(trial: Trial, channel: Channel, counts_memory: bool = True) -
     timing = trial.task.timing or TimingOptions(0)
     device = open_device(trial, track=counts_memory and not timing.step_seconds)
     watcher = Watcher(Hooks(channel.fail, threads=True), device, _pace(trial), timing)
-    watcher.say, watcher.activity.cores = channel.progress, feed.cores()
+    watcher.say, watcher.activity.cores = channel.progress, cores()
     watcher.on_first_model = _reached_its_model
     watcher.ranks = watcher.activity.replicas = trial.world.size if trial.world else 1
     if trial.world is not None and trial.device is not None:

@@ -4,14 +4,17 @@ from dataclasses import replace
 
 from trainprobe.commands.fit.case import Case, Recipe, Tested
 from trainprobe.commands.verdict.assess import assess
+from trainprobe.commands.verdict.room import wanted_room
 from trainprobe.gpu.catalogue.cards import all_gpus
 
 _CARDS = 4
+_HOPE = 0.97  # another card has other kernels and another context
 
 
 def larger_card(case: Case) -> Tested | None:
     fit = case.base.fit
-    least = max(fit.peak_device_bytes or 0, fit.capacity_bytes or 0)
+    wanted = _HOPE * wanted_room(fit, case.activity) if fit.peak_device_bytes else 0
+    least = max(round(wanted), fit.peak_device_bytes or 0, fit.capacity_bytes or 0)
     cards = sorted(all_gpus(), key=lambda gpu: gpu.memory_bytes)
     for _ in range(_CARDS):
         if (gpu := next((card for card in cards if card.memory_bytes > least), None)) is None:
