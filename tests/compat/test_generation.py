@@ -6,6 +6,7 @@ import pytest
 
 from trainprobe.commands.options.setup import Where, make_target
 from trainprobe.commands.verdict.assess import assess
+from trainprobe.records.trial import Pace
 
 GENERATE = """
     import torch
@@ -52,8 +53,7 @@ BY_HAND = """
 def ask(runner, script):
     def run(source, in_full=False, **where):
         (trial,) = Where("a10", **where).trials(make_target(script(source)))
-        if in_full:
-            trial = replace(trial, pace=replace(trial.pace, full_from=0))
+        trial = replace(trial, pace=Pace(seconds=100, full_from=0 if in_full else None))
         return assess(runner, trial)
 
     return run

@@ -21,7 +21,7 @@ from trainprobe.gpu.replay import debts
 _LARGE = 1 << 20  # bytes in a temporary that matters even if it does not grow
 _AHEAD = 128  # a cache is given room for this fraction more, so that most tokens need no new one
 _UNNOTICED = 1 << 18  # bytes of growth, an eighth of what the allocator rounds large blocks to
-_ROUND_LENGTHS = [1 << power for power in range(7, 40)]
+_ROUND_LENGTHS = [1 << power for power in range(9, 40)]  # windows that no attribute shows
 _create = torch._C._acc.create_empty_tensor
 
 Curve = tuple[int, int, int]  # the last value, its last rise, and how that rose

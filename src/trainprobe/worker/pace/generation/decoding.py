@@ -20,7 +20,7 @@ from trainprobe.worker.observe.watcher import Watcher
 ASSUMPTION = "Every generated sequence is taken to run to its full length."
 
 _FRUITLESS = 24  # steps in a row that give no trend, after which a model is left alone
-_LEAST_GAP = 32  # tokens between those that run in full, or else an eighth of the length
+_LEAST_GAP = 64  # tokens between those that run in full, or else an eighth of the length
 
 Mark = tuple[list[int], int]  # a place in the sequence of operators
 
