@@ -17,7 +17,7 @@ def against_bench(gpu: str) -> None:
     output = fit("--gpu", gpu, EXAMPLES / "self_timed.py")[2]["output"]
     printed = re.findall(r"(\w+) batch (\d+) (\w+): ([\d.]+) ms", output)
     own = {(case, int(batch), mode): float(ms) for case, batch, mode, ms in printed}
-    rows = trainprobe.bench("conv64", ["unet128"], gpu=gpu, modes="fp32,tf32,fp16,bf16").results
+    rows = trainprobe.bench("conv64 unet128", gpu=gpu, modes="fp32,tf32,fp16,bf16").rows
     errors = [own[r.case, r.batch_size, r.mode] / r.ms_per_batch - 1 for r in rows]
     figure, is_met = f"{min(errors):+.1%} to {max(errors):+.1%}", max(map(abs, errors)) <= TARGET
     report(f"{len(errors)} times on {gpu}, against bench", figure, f"{TARGET:.0%}", is_met)

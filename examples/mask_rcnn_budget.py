@@ -48,11 +48,11 @@ def step_seconds(model, optimizer, loader):
 def main():
     model = maskrcnn_resnet50_fpn_v2(num_classes=CLASSES, min_size=SIDE, max_size=SIDE).cuda()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-    for samples in DATASET_SIZES:
-        for size in BATCH_SIZES:
-            loader = DataLoader(Rectangles(samples), size, collate_fn=list)
-            step = step_seconds(model, optimizer, loader)
-            epochs = math.floor(BUDGET_SECONDS / (step * len(loader)))
+    for size in BATCH_SIZES:
+        loader = DataLoader(Rectangles(STEPS * size), size, collate_fn=list)
+        step = step_seconds(model, optimizer, loader)
+        for samples in DATASET_SIZES:
+            epochs = math.floor(BUDGET_SECONDS / (step * math.ceil(samples / size)))
             print(f"{samples} samples, batch {size}: {step * 1e3:.0f} ms a step, {epochs} epochs")
 
 

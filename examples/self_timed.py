@@ -5,13 +5,14 @@
 Under --gpu its times are predictions. `trainprobe bench conv64 unet128` has the same two networks.
 """
 
+import statistics
 import time
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-WARM_UP, CALLS = 10, 100
+ROUNDS, CALLS = 5, 20
 MODES = {"fp32": None, "tf32": None, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -41,16 +42,16 @@ class UNet(nn.Module):
 def milliseconds(model, x, mode):
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = mode == "tf32"
 
-    def run(calls):
-        for _ in range(calls):
+    def one_round():
+        began = time.perf_counter()
+        for _ in range(CALLS):
             with torch.autocast("cuda", MODES[mode], enabled=MODES[mode] is not None):
                 model(x)
         torch.cuda.synchronize()  # or the timer would see only the launching
+        return (time.perf_counter() - began) / CALLS * 1e3
 
-    run(WARM_UP)
-    began = time.perf_counter()
-    run(CALLS)
-    return (time.perf_counter() - began) / CALLS * 1e3
+    one_round()  # to warm up
+    return statistics.median([one_round() for _ in range(ROUNDS)])
 
 
 def main():
