@@ -10,18 +10,18 @@ import io
 import resource
 import sys
 import tempfile
-import time
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from measure import report
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-import trainprobe
+from trainprobe.runner.runner import Runner
 from trainprobe.worker.pace.feed import cores
 from trainprobe.worker.tasks.check.whole_run.survey import survey
 
@@ -83,7 +83,9 @@ def rate():
 def memory():
     peaks = {}
     for count in (50_000, 250_000):
-        loader = DataLoader(Rows(count, torch.randn(20)), 32, shuffle=True)
+        # Workers keep nothing from one batch to the next, and tracing them would be slow.
+        untraced = {"num_workers": 1, "worker_init_fn": lambda _: tracemalloc.stop()}
+        loader = DataLoader(Rows(count, torch.randn(20)), 32, shuffle=True, **untraced)
         tracemalloc.start()
         survey(loader, 600, cores())
         peaks[count] = tracemalloc.get_traced_memory()[1]
@@ -94,20 +96,20 @@ def memory():
 
 
 def added():
-    for name, case in {
-        "240 updates on the CPU": healthy(),
-        "120,000 updates on the CPU": healthy(LONG),
-        "120,000 updates on a virtual GPU": healthy(CUDA, LONG),
-        "the same, in hand-made batches": healthy(CUDA, LONG, *HAND_MADE),
-    }.items():
-        with tempfile.TemporaryDirectory() as folder:
-            script, times = case.write(Path(folder)), []
-            for skip in (f"export,{NEW}", "export"):
-                began = time.perf_counter()
-                used = processor_seconds(lambda: trainprobe.check(script, skip=skip))  # noqa: B023
-                times.append((used, time.perf_counter() - began))
-        used, waited = (after - before for before, after in zip(*times, strict=True))
-        report(f"added to {name}", f"{used:.1f} s ({waited:.0f} s wall)", "under 20 s", used < 20)
+    """Against ten updates without them. A first run starts the server."""
+    with tempfile.TemporaryDirectory() as folder, Runner() as runner:
+        for name, case in {
+            "120,000 updates on the CPU": healthy(LONG),
+            "120,000 updates on a virtual GPU": healthy(CUDA, LONG),
+            "the same, in hand-made batches": healthy(CUDA, LONG, *HAND_MADE),
+        }.items():
+            marks = []
+            for only in ("finite", "finite", f"finite,{NEW}"):
+                case.run(runner, Path(folder), only=only, steps=10)
+                servers = psutil.Process().children()
+                marks.append(sum(sum(server.cpu_times()[:4]) for server in servers))
+            used = (marks[2] - marks[1]) - (marks[1] - marks[0])
+            report(f"added to {name}", f"{used:.1f} s", "under 20 s", used < 20)
 
 
 if __name__ == "__main__":

@@ -149,7 +149,7 @@ def _program(
         return Check("program", "skip", ending.doubt or record.detail)
     activity = found.activity
     met = [
-        *(["validation"] * any(not loop.trains for loop in activity.loops)),
+        *(["evaluation"] * any(not loop.trains for loop in activity.loops)),
         *([count(activity.saves_seen, "save")] * bool(activity.saves_seen)),
     ]
     detail = f"It ran to its end{f', with {listed(met)}' if met else ''}"
