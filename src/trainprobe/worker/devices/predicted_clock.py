@@ -8,7 +8,7 @@ from trainprobe.worker.devices.host_clock import HostClock
 _CROSSING = 15e-6  # seconds from an operator's call to its kernel here, which `busy` does not see
 # Seconds on either side of a model, a backward pass or an update that are not the program's: our
 # hooks, and torch's own Python, which the time model has in its cost for each operator.
-_AROUND = 100e-6
+_AROUND = 150e-6
 _MOST_SAVED = 1e-3  # of what is left of those, for the times that our hooks take longer
 _READING = 1e-6  # so that the program never divides by no time at all
 _host = HostClock()
