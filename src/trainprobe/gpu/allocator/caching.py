@@ -61,8 +61,8 @@ class CachingAllocator(SegmentCache):
             try:
                 return self._malloc(size, stream)
             finally:
-                while self._postponed:  # still busy, so a long list does not recurse
-                    self._free(self._postponed.pop(0))
+                if self._postponed:
+                    self._free_postponed()
                 self._busy = False
 
     def free(self, block: Block) -> None:
@@ -75,8 +75,8 @@ class CachingAllocator(SegmentCache):
             try:
                 self._free(block)
             finally:
-                while self._postponed:  # still busy, so a long list does not recurse
-                    self._free(self._postponed.pop(0))
+                if self._postponed:
+                    self._free_postponed()
                 self._busy = False
 
     def record_stream(self, block: Block, stream: int) -> None:
@@ -163,9 +163,14 @@ class CachingAllocator(SegmentCache):
             try:
                 yield True
             finally:
-                while self._postponed:  # still busy, so a long list does not recurse
-                    self._free(self._postponed.pop(0))
+                if self._postponed:
+                    self._free_postponed()
                 self._busy = False
+
+    def _free_postponed(self) -> None:
+        """While still busy, so that a long list does not recurse."""
+        while self._postponed:
+            self._free(self._postponed.pop(0))
 
     def _malloc(self, requested: int, stream: int) -> Block:
         config = self.config
