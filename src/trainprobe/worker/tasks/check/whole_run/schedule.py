@@ -15,6 +15,7 @@ _DEAD = ((1e-7, 0.3), (1.01e-4, 0.6), (1.01e-3, 0.8))
 _SPENT = ((0.0101, 0.1), (0.101, 0.03))
 _SHORT = 50  # updates; such a run is a trial, cut short on purpose
 _WARM = 0.9  # of the planned peak
+_LATE = 0.75  # of a thinned run, from where its rate stands for the last
 _CLIMB = 0.1  # of the fall, after the lowest point
 _SHOWN = 240  # points
 
@@ -145,7 +146,7 @@ def _stays_cold(curve: Curve, steps: int | None) -> str:
     points, last = curve.points, curve.points[-1][1]
     if not steps:
         return ""
-    is_low = last < _WARM * curve.planned_peak
+    is_low = last / (1 if curve.is_known else _LATE) < _WARM * curve.planned_peak
     if curve.scheduler and curve.gap is None and len(points) == 1:
         if not (0 < last < 0.5 * curve.planned_peak):
             return ""
@@ -181,9 +182,11 @@ def _is_straight(curve: Curve) -> bool:
     """Against the real run's steps. It is not, if it follows a counter that thinning held back."""
     if len(curve.points) < 4:
         return False
-    (first, low), (near, next_rate), (last, high) = *curve.points[1:3], curve.points[-1]
-    expected = (next_rate - low) / max(near - first, 1) * (last - first)
-    return abs(high - low - expected) < 0.05 * expected
+    (first, low), (near, next_rate) = curve.points[1:3]
+    slope = (next_rate - low) / max(near - first, 1)
+    # Not the last point alone: a rate that was set before a jump is still in use just after it.
+    late = (point for point in curve.points if point[0] >= _LATE * curve.end)
+    return any(abs(rate - low - slope * (at - first)) < 0.05 * (rate - low) for at, rate in late)
 
 
 def _changes_rarely(curve: Curve) -> bool:
