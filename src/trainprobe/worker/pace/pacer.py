@@ -14,6 +14,7 @@ from trainprobe.worker.pace.tally import Tally
 
 # In units of the limit:
 _GRACE = 1.9  # for a run, or a first evaluation, that would be over by then
+_FINISHING = 3.0  # the same for a verdict's own run, which is then complete
 _OUTER = 0.5  # after thinning begins, until loops over epochs are thinned too
 _STUCK = 0.5  # past the limit, in a loop that cannot be thinned
 _LAST = 2.5  # after thinning begins, until the run is stopped
@@ -132,7 +133,8 @@ class Pacer(Tally):
     def _is_due(self, this: Pass, seconds: float) -> bool:
         assert this.family is not None
         limit, trains = self.budget.limit, self._activity.backwards > this.start[1]
-        if self._thinned_at == math.inf and seconds + self._rest_of_run(seconds) < _GRACE * limit:
+        grace = _FINISHING if self.pace.effort >= 1 else _GRACE
+        if self._thinned_at == math.inf and seconds + self._rest_of_run(seconds) < grace * limit:
             return False
         outer_time = min(self._thinned_at, limit) + _OUTER * limit
         if this.is_outer:
