@@ -79,7 +79,7 @@ def _doubted(runner: Runner, trial: Trial[Follow], ending: Ending, passed: int) 
             return replace(ending, is_crash=True, data_fault=f"{fault} Mend or drop that sample.")
         return again if other is None else replace(again, doubt=_perhaps(again.record))
     is_disproved = activity.position.step < passed and not activity.shortened
-    if is_disproved or (_rests_on_a_shortcut(found) and _rests_on_a_shortcut(again.found)):
+    if is_disproved or all(_rests_on_a_shortcut(trial, each) for each in (found, again.found)):
         return replace(ending, doubt=_perhaps(record))
     return replace(ending, is_crash=True)
 
@@ -123,11 +123,12 @@ def _careful(trial: Trial[Follow], found: Followed) -> Trial[Follow]:
     return replace(trial, pace=replace(trial.pace, full_from=start))
 
 
-def _rests_on_a_shortcut(found: Followed) -> bool:
+def _rests_on_a_shortcut(trial: Trial[Follow], found: Followed) -> bool:
     """Whether thinning or made-up values would cause the same error in any run."""
     assert found.crash is not None
     activity, kind = found.activity, found.crash.kind
-    has_guessed = bool(activity.guesses)
+    # A score that is worked out on the host from made-up outputs leaves no guess on record.
+    has_guessed = bool(activity.guesses or (kind == "test" and trial.gpu))
     if kind == "absence":  # what a line that never ran would have made
         unrun = [branch for branch in activity.branches if activity.shortened or branch.is_guessed]
         return bool(unrun)
