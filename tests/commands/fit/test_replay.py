@@ -283,6 +283,9 @@ def test_probabilities_stay_valid_and_a_saved_model_has_no_trace(both):
             optimizer.zero_grad()
             choice.log_prob(choice.sample()).backward()
             optimizer.step()
+        torch.save(policy, "whole.pt")
+        with torch.serialization.safe_globals([type(part) for part in policy.modules()]):
+            torch.load("whole.pt")(torch.randn(4).cuda())
         assert b"trainprobe." not in pickle.dumps(policy.cpu())
     """)
     assert (skipping.verdict, skipping.complete) == ("fits", True), skipping.reason

@@ -1,5 +1,6 @@
 """What replay knows about one module: its tensors, its state and its recordings."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
@@ -32,8 +33,8 @@ class Known:
         self.study: Study | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copies and checkpoints of the module get None."""
-        return type(None), ()
+        """Copies and checkpoints of the module get something empty that `torch.load` allows."""
+        return OrderedDict, ()
 
 
 class Study:

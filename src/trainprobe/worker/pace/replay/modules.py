@@ -46,7 +46,7 @@ class Modules:
         if is_model and not watcher.is_model_on_device:
             return self._in_full(call, module, args, kwargs)
         known = vars(module).get(_KEY)
-        if known is None or known.owner != id(module):
+        if not known or known.owner != id(module):
             known = vars(module)[_KEY] = Known(module, _WARM_UP if is_model else 0)
         if known.warm_up or known.is_small:
             known.warm_up = max(known.warm_up - 1, 0)
