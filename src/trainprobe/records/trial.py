@@ -61,6 +61,7 @@ class TimingOptions:
 
 SECONDS = 10.0  # for which a program's loops run in full
 _QUICK = 0.05
+_RUN_UP = 3  # updates before a failure, from which nothing is skipped
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,10 @@ class Pace:
     def quick(self) -> "Pace":
         """For a trial that only guides a search."""
         return replace(self, effort=min(self.effort, _QUICK))
+
+    def careful(self, updates: int) -> "Pace":
+        """For a trial that skips no call near where another failed, after that many updates."""
+        return replace(self, full_from=max(updates - _RUN_UP, 0))
 
     def to_reach(self, seconds: float) -> "Pace":
         """For a trial that needs only to get a little past where another was after that long."""

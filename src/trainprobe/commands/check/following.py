@@ -16,7 +16,6 @@ _ABOUT_DATA = ("data", "data_faults", "data_warnings", "unread", "untried")
 _LONGER_SECONDS = 45.0  # for a schedule that seems to be going wrong
 _EXACT_SECONDS = 30.0
 _CPU_IS_FASTER = 20  # times, at best, than a virtual GPU that computes values
-_RUN_UP = 3  # updates before a failure, from which nothing is skipped
 
 
 @dataclass
@@ -119,8 +118,7 @@ def _otherwise(trial: Trial[Follow], found: Followed) -> Trial[Follow]:
 
 
 def _careful(trial: Trial[Follow], found: Followed) -> Trial[Follow]:
-    start = max(found.activity.updates - _RUN_UP, 0)
-    return replace(trial, pace=replace(trial.pace, full_from=start))
+    return replace(trial, pace=trial.pace.careful(found.activity.updates))
 
 
 def _rests_on_a_shortcut(trial: Trial[Follow], found: Followed) -> bool:

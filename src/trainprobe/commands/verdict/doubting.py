@@ -15,7 +15,6 @@ from trainprobe.runner.runner import Runner
 from trainprobe.units import format_size
 
 _MUCH_CACHE = 0.25  # of the card
-_RUN_UP = 3  # updates before a failure, from which nothing is skipped
 
 
 def run(
@@ -38,9 +37,7 @@ def run(
         if not may_be_our_fault(plain, again):
             return plain, again, []
     if activity.replayed and not activity.shortened:
-        careful = replace(
-            trial, pace=replace(trial.pace, full_from=max(activity.updates - _RUN_UP, 0))
-        )
+        careful = replace(trial, pace=trial.pace.careful(activity.updates))
         again = runner.run(careful, why="to see whether it fails with no call skipped")
         is_same = again.ending == record.ending and not activity_of(again).is_surprised
         if is_same and record.ending != "stopped":
