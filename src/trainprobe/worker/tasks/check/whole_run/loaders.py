@@ -18,8 +18,8 @@ from trainprobe.records.site import Site
 from trainprobe.records.wording import count, listed
 from trainprobe.worker.observe import current
 from trainprobe.worker.observe.watcher import Watcher
-from trainprobe.worker.pace import feed
 from trainprobe.worker.pace.batches import length_of
+from trainprobe.worker.processes import cores
 from trainprobe.worker.tasks.check.whole_run.apart import apart
 from trainprobe.worker.tasks.check.whole_run.survey import GRACE, PATIENCE, Survey, Suspect, survey
 
@@ -169,7 +169,7 @@ class Loaders:
             with current.unwatched(), device.clock.paused():
                 if can_fork:
                     patience = PATIENCE * GRACE * seconds + _STARTING
-                    return apart(lambda: survey(loader, seconds, feed.cores()), patience)
+                    return apart(lambda: survey(loader, seconds, cores()), patience)
                 # A stream that is read here may have nothing left for the program.
                 is_stream = isinstance(loader.dataset, IterableDataset) and not loader.num_workers
                 return None if is_stream else survey(loader, seconds, 0)
