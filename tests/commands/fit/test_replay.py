@@ -304,3 +304,20 @@ def test_a_deleted_model_is_freed_at_once(both):
                 loss.backward()
                 optimizer.step()
     """))  # fmt: skip
+
+
+def test_a_costly_model_is_skipped_after_three_calls(runner, script):
+    program = """
+        layers = (nn.Sequential(nn.Linear(256, 256), *[nn.Tanh()] * 4) for _ in range(8))
+        model = nn.Sequential(*layers).cuda()
+        model[0].register_forward_hook(lambda m, x, y: y + sum(batch(1) for _ in range(700)))
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(5):
+            optimizer.zero_grad()
+            model(batch(4096)).sum().backward()
+            optimizer.step()
+    """
+    (trial,) = Where(gpu="t4").trials(make_target(script(HEAD, program)))
+    skipping, full = (assess(runner, replace(trial, pace=Pace(full_from=n))) for n in (None, 0))
+    assert skipping.activity.replayed == 2
+    assert_same(skipping.fit, full.fit)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainprobe.gpu.device.card import card
 from trainprobe.gpu.replay import debts
 from trainprobe.gpu.replay.gradients import Engine
 from trainprobe.gpu.replay.memo import Memo, Recording, context
@@ -21,6 +22,7 @@ from trainprobe.worker.pace.replay.table import Entry, Family
 
 _KEY = "_trainprobe"
 _WARM_UP = 3  # calls, in which caches, workspaces and optimizer state come to be
+_COSTLY = 2500  # blocks taken and freed in a call, above which its second call is recorded
 _STRIKES = 4
 _MISSES = 32  # of new sizes; any other novelty counts four times
 _SMALL = 3  # operators
@@ -49,8 +51,7 @@ class Modules:
         if not known or known.owner != id(module):
             known = vars(module)[_KEY] = Known(module, _WARM_UP if is_model else 0)
         if known.warm_up or known.is_small:
-            known.warm_up = max(known.warm_up - 1, 0)
-            return self._in_full(call, module, args, kwargs)
+            return self._warming(known, call, module, args, kwargs)
         if known.strikes >= _STRIKES or (mode := context()) is None:
             return self._by_parts(call, module, args, kwargs)
         try:
@@ -128,6 +129,13 @@ class Modules:
         finally:
             self._is_closed = False
 
+    def _warming(self, known: Known, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        known.warm_up, began = max(known.warm_up - 1, 0), card.ledger.tick
+        output = self._in_full(call, module, args, kwargs)
+        if known.warm_up and card.ledger.tick - began > _COSTLY:
+            known.warm_up, known.strikes = 0, -_STRIKES  # early recordings may still disagree
+        return output
+
     def _by_parts(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         """DDP and FSDP wait for every gradient, so their parts are never skipped alone."""
         if _is_distributed():
@@ -162,7 +170,7 @@ class Modules:
         known.is_small = len(memo.work.calls) < _SMALL
         evidence = _RANDOM_EVIDENCE if call.drew_numbers else 1
         if call.family.add(call.arguments.sizes, memo, call.entry, evidence):
-            known.strikes -= bool(known.strikes and call.entry)
+            known.strikes -= bool(known.strikes > 0 and call.entry)
         else:
             known.strikes += 2
             if call.entry is not None and call.entry.skips:
