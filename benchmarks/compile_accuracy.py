@@ -1,25 +1,25 @@
 """Simulated torch.compile against published runs. See docs/compile.md.
 
-    python benchmarks/compile_accuracy.py [PATTERN]
+    python benchmarks/compile_accuracy.py [--keep FOLDER] [PATTERN]
 
 time_accuracy.py scores the step times of the runs in recent_rows.py, which the time model is
 fitted to. The times here are of runs that it has not seen.
 """
 
+import argparse
 import json
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from pathlib import Path
 from statistics import mean
 
+import kept
 from measure import HERE, report
 from recent_rows import Row, recent_runs
 from time_rows import read_table
 
 from trainprobe.commands.options.setup import Where, make_target
-from trainprobe.commands.verdict.assess import assess
 from trainprobe.records.trial import Trial
 from trainprobe.runner.runner import Runner
 
@@ -73,12 +73,16 @@ def measured(row: Row) -> tuple[str, float]:
     ) / value
 
 
-def main(pattern: str = "") -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for runs")
+    parser.add_argument("--keep", type=Path, help=kept.HELP)
+    options = parser.parse_args()
     errors, fits = defaultdict(list), {}
     with Runner() as runner:
-        for name, trial, row in (run for run in runs() if re.search(pattern, run[0])):
+        for name, trial, row in (run for run in runs() if re.search(options.pattern, run[0])):
             if name not in fits:
-                fits[name] = assess(runner, replace(trial, explain_oom=False)).fit
+                fits[name] = kept.fit_of(runner, trial, name, options.keep)
             fit, (kind, real) = fits[name], measured(row)
             ours = fit.step_seconds if kind == "step time" else getattr(fit, f"peak_{kind}_bytes")
             errors[kind] += [ours / real - 1] if ours else []
@@ -90,4 +94,4 @@ def main(pattern: str = "") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,6 +1,6 @@
 """Fine-tuning and generation against published measurements. See docs/language-models.md.
 
-    python benchmarks/language_models.py [--libraries FOLDER] [PATTERN]
+    python benchmarks/language_models.py [--libraries FOLDER] [--keep FOLDER] [PATTERN]
 
 FOLDER/SOURCE/site-packages holds the library versions that a source measured with, where SOURCE is
 fms, liger or optimum. Without it, the installed versions run. The nf4 rows of memory.csv are
@@ -14,15 +14,15 @@ import os
 import re
 import sys
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import mean
 from unittest import mock
 
+import kept
 from memory_accuracy import HERE, MEASUREMENTS
 
 from trainprobe.commands.options.setup import Where, make_target
-from trainprobe.commands.verdict.assess import assess
 from trainprobe.records.results import Fit
 from trainprobe.runner.runner import Runner
 
@@ -74,12 +74,12 @@ class Case:
         """The rows with a fused loss used a plugin's kernels, for which today's Liger stands in."""
         return "" if "Liger-derived" in self.row["settings"] else self.source
 
-    def fit(self, runner: Runner) -> Fit:
+    def fit(self, runner: Runner, keep: Path | None) -> Fit:
         script = HERE / "language_model_cases" / f"{self.source}_case.py"
         gpu = "rtx4090" if "4090" in self.row["gpu"] else "a100-80gb"
         ranks = {"nproc": int(self.row["n_gpus"])} if self.row["n_gpus"] != "1" else {}
         (trial,) = Where(gpu=gpu, **ranks).trials(make_target(script, [json.dumps(self.row)]))
-        return assess(runner, replace(trial, explain_oom=False)).fit
+        return kept.fit_of(runner, trial, self.name, keep)
 
 
 def read_cases(pattern: str) -> list[Case]:
@@ -118,6 +118,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for cases")
     parser.add_argument("--libraries", type=Path, help="a folder of the measured versions")
+    parser.add_argument("--keep", type=Path, help=kept.HELP)
     options = parser.parse_args()
     if not MEASUREMENTS.is_dir():
         parser.error(f"the measurements are not in {MEASUREMENTS}")
@@ -129,7 +130,8 @@ def main() -> int:
             map(str, [*first, HERE / "memory_cases", os.getenv("PYTHONPATH", "")])
         )
         with mock.patch.dict(os.environ, PYTHONPATH=path), Runner() as runner:
-            wrong += sum(score(c, c.fit(runner), errors) for c in cases if c.libraries == name)
+            for case in (case for case in cases if case.libraries == name):
+                wrong += score(case, case.fit(runner, options.keep), errors)
     print()
     for (source, kind), found in errors.items():
         error, target = mean(map(abs, found)), TARGETS.get(kind)
