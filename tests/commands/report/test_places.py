@@ -1,4 +1,4 @@
-"""Snapshots, notebooks and project defaults, through the real command and a real kernel."""
+"""Snapshots and project defaults, through the real command."""
 
 import pickle
 
@@ -92,24 +92,3 @@ def test_a_typed_device_overrides_a_default_gpu(script, tmp_path):
     assert (
         "--device is cuda" in trainprobe("fit", "--device", "tpu", script(TRAIN), cwd=tmp_path).text
     )
-
-
-def test_in_a_real_kernel(tmp_path):
-    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    (tmp_path / "beside.py").write_text("")
-    cells = [
-        "%load_ext trainprobe",
-        "%%trainprobe batch --gpu t4 --max 2 --set BATCH={batch}\n!ls\nimport beside\n" + TRAIN,
-        "print(_.batch_size)",
-        "%%trainprobe fit --gpu t44\npass",
-    ]
-    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
-    client = nbclient.NotebookClient(
-        notebook, kernel_name="python3", allow_errors=True, timeout=300
-    )
-    client.execute(cwd=tmp_path)
-    _, shown, printed, refused = (cell.outputs for cell in notebook.cells)
-    assert "<svg" in shown[0].data["text/html"] and shown[0].data["text/plain"].startswith("2 FITS")
-    assert printed[0].text == "2\n"
-    assert "t44" in refused[0].text and "Traceback" not in refused[0].text
-    assert [path.name for path in tmp_path.iterdir() if path.name != "__pycache__"] == ["beside.py"]

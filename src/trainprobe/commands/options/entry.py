@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import inspect
 import logging
-import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar, get_args
 
 from trainprobe.commands.options.setup import Alone, Where
 from trainprobe.records.options import Options
+from trainprobe.render.blocks import Answer as Verdict
 from trainprobe.render.blocks import Block
 from trainprobe.runner import progress
 from trainprobe.runner.runner import Runner
@@ -37,8 +37,7 @@ class Caller:
 
     @contextmanager
     def runner(self) -> Iterator[Runner]:
-        is_notebook = "ipykernel" in sys.modules
-        with progress.lines() if is_notebook else nullcontext() as say, Runner(say) as runner:
+        with Runner() as runner:
             yield runner
 
     def show(self, blocks: Iterable[Block]) -> None:
@@ -50,6 +49,30 @@ class Caller:
 
     def write(self, option: str, content: str | bytes) -> None:
         """Into that file, if there is one."""
+
+
+class _Cell(Caller):
+    """A notebook shows progress, and each verdict as it is known, until the result comes."""
+
+    _status: progress.CellStatus | None = None
+
+    @contextmanager
+    def runner(self) -> Iterator[Runner]:
+        self._status = status = progress.CellStatus()
+        try:
+            with (
+                progress.lines(status.write, progress.NOTEBOOK_SECONDS) as say,
+                Runner(say) as runner,
+            ):
+                yield runner
+        finally:
+            self._status = None
+            status.close()
+
+    def show(self, blocks: Iterable[Block]) -> None:
+        for block in blocks:
+            if self._status and isinstance(block, Verdict):
+                self._status.add(block.word + block.text)
 
 
 def entry(
@@ -70,7 +93,8 @@ def entry(
         def public(*args: Any, _caller: Caller | None = None, **kwargs: Any) -> Answer:
             where = kind(**{p.name: kwargs.pop(p.name) for p in shared if p.name in kwargs})
             with _logging() if where.verbose else nullcontext():
-                return function(_caller or Caller(), where, *args, **kwargs)
+                caller = _caller or (_Cell() if progress.is_notebook() else Caller())
+                return function(caller, where, *args, **kwargs)
 
         own = inspect.signature(function)
         parameters = [*list(own.parameters.values())[2:], *shared]
