@@ -16,7 +16,7 @@ from trainprobe.commands.describe.result import Result
 from trainprobe.commands.options.entry import Caller
 from trainprobe.errors import UsageError
 from trainprobe.render import terminal
-from trainprobe.render.blocks import Block, Note, Notes, brief, literal
+from trainprobe.render.blocks import Block, Paragraph, literal, split
 from trainprobe.runner import progress
 from trainprobe.runner.runner import Runner
 
@@ -47,20 +47,20 @@ class Delivery(Caller):
     @contextmanager
     def runner(self) -> Iterator[Runner]:
         # One console for both, so that a report shown in mid-run goes above the spinner.
-        console = self._console if self._console.is_terminal else terminal.console(stderr=True)
+        console = self._console if self._console.file.isatty() else terminal.console(stderr=True)
         if self.show_output or self.verbose:
             with Runner(echo=_echo if self.show_output else None) as runner:
                 yield runner
             return
-        waiting = _spinner(console) if console.is_terminal else progress.lines()
+        # FORCE_COLOR makes rich take a log for a terminal, but a spinner would fill it.
+        waiting = _spinner(console) if console.file.isatty() else progress.lines()
         with waiting as say, Runner(say) as runner:
             yield runner
 
     def show(self, blocks: Iterable[Block]) -> None:
         if not self.details:
-            whole = list(blocks)
-            blocks = brief(whole)
-            self._has_more |= blocks != whole
+            blocks, hidden = split(blocks)
+            self._has_more |= bool(hidden)
         try:
             self._last = terminal.show(blocks, self._console, self._last)
         except (BrokenPipeError, SystemExit):  # newer releases of rich turn the one into the other
@@ -86,7 +86,7 @@ class Delivery(Caller):
     def save(self, result: Result) -> None:
         """End the report, and write the files that were asked for."""
         if self._has_more:
-            self.show([Notes([Note("More", "--details shows the rest of the report.")])])
+            self.show([Paragraph("Add --details to see the rest of the report.")])
         for option, render in (
             ("--json", result.to_json),
             ("--html", result.to_html),

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,12 +13,23 @@ from trainprobe.version import __version__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
+
+class _Command(WithDefaults):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Without the brackets that typer puts around an argument's own words."""
+        return ["[OPTIONS]", *(p.metavar or "" for p in self.params if p.opts[0][0] != "-")]
+
+    def get_short_help_str(self, limit: int = 45) -> str:
+        """The whole first sentence, which typer would cut short."""
+        return super().get_short_help_str(200)
+
+
 # Parsing stops at the target: what follows it is the target's own.
 _TAKES_TARGET = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 for _module in (fit, batch, plan, check, bench, report, gpus, calibrate):
     _name = _module.__name__.rpartition(".")[2]
     _settings = {} if _module in (report, gpus, calibrate) else _TAKES_TARGET
-    app.command(_name, cls=WithDefaults, context_settings=_settings)(_module.command)
+    app.command(_name, cls=_Command, context_settings=_settings)(_module.command)
 
 
 def _show_version(wanted: bool) -> None:

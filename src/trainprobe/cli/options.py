@@ -22,12 +22,11 @@ OUTPUTS = {
 }
 _SIMULATED_OUTPUT = "The program's times below are simulated, and its losses mean nothing."
 _SHOW_OUTPUT = switch("--show-output", "Show what the program prints.")
-_TARGET = typer.Argument(
-    None,
-    metavar="TARGET [ARGS]...",
-    help="train.py, -m package.train, train.ipynb, file.py:job, torchvision:NAME, timm:NAME, "
-    "hf:ID, or a command such as torchrun, with its own arguments.",
-    show_default=False,
+_TARGET = typer.Argument(None, metavar="TARGET [ARGS]...", hidden=True)
+_TARGETS = (
+    "TARGET is train.py, -m package.train, train.ipynb, file.py:job, torchvision:NAME, timm:NAME, "
+    "hf:ID, or a command such as torchrun. The options below go before it. Everything after it "
+    "is passed to it."
 )
 
 
@@ -53,12 +52,12 @@ def command_for(function: Callable[..., Result], summary: str, **own: Typed) -> 
         declared.append(_parameter("show_output", bool, _option("show_output", _SHOW_OUTPUT)))
         declared.append(_parameter("details", bool, details_option()))
     command.__signature__ = inspect.Signature(declared)  # type: ignore[attr-defined]
-    command.__doc__ = summary
+    command.__doc__ = f"{summary}\n\n{_TARGETS}" if "target" in parameters else summary
     return command
 
 
 def details_option() -> Any:
-    return _option("details", switch("--details", "Show the whole report, not only its heart."))
+    return _option("details", switch("--details", "Show the whole report, not only its summary."))
 
 
 def output(name: str) -> Any:

@@ -10,7 +10,7 @@ from trainprobe.commands.report.command import report
 
 
 def command(
-    result: Annotated[str, Argument(metavar="RESULT", help="A file that --json wrote.")],
+    result: Annotated[str, Argument(metavar="RESULT", hidden=True)],
     compare: Annotated[
         str | None, Option(metavar="FILE", help="Show what changed since this earlier result.")
     ] = None,
@@ -19,7 +19,10 @@ def command(
     markdown: str | None = options.output("markdown"),
     details: bool = options.details_option(),
 ) -> None:
-    """Show a saved result again, write it as HTML or Markdown, or compare it with another."""
+    """Show a saved result again, write it as HTML or Markdown, or compare it with another.
+
+    RESULT is a file that --json wrote.
+    """
     writes = {"--json": json, "--html": html, "--markdown": markdown}
     delivery = Delivery(writes, {"RESULT": result, "--compare": compare}, details=details)
     opened = report(result, compare=compare)

@@ -124,6 +124,7 @@ class Branch(NamedTuple):
     last_line: int
     is_harmless: bool  # they only report, count or leave
     is_guessed: bool  # the test compared computed numbers, which a simulation makes up
+    is_at_a_limit: bool = False  # the test compares amounts, so a longer run may turn it
 
     def __str__(self) -> str:
         return f"{self.site}{f'-{self.last_line}' if self.last_line > self.site.line else ''}"

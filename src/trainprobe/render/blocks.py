@@ -5,7 +5,7 @@ All text here is literal: renderers escape it, so names from the user's code nev
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from trainprobe.records.results import Timeline
@@ -13,6 +13,12 @@ from trainprobe.records.results import Timeline
 Tone = Literal["good", "warn", "bad", "unsure", "quiet", "strong", ""]
 
 _CONTROLS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class _Part:
+    # The terminal shows it only with --details, and a page puts it after the rest.
+    is_detail: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class Toned:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Answer(_Part):
     """The verdict: one word, the rest of its line, and why."""
 
     word: str
@@ -37,17 +43,17 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Heading:
+class Heading(_Part):
     text: str
 
 
 @dataclass(frozen=True)
-class Paragraph:
+class Paragraph(_Part):
     text: str
 
 
 @dataclass(frozen=True)
-class Code:
+class Code(_Part):
     """Lines to copy, or a program's own words."""
 
     text: str
@@ -55,24 +61,22 @@ class Code:
 
 
 @dataclass(frozen=True)
-class Table:
+class Table(_Part):
     headers: Sequence[str]
     rows: Sequence[Sequence[object]]
     left: int = 1  # so many columns hold words, and the rest figures
     words: Sequence[int] = ()  # later columns that hold words too
-    is_detail: bool = False
 
 
 @dataclass(frozen=True)
-class Note:
+class Note(_Part):
     label: str
     text: str
     tone: Tone = "quiet"
-    is_detail: bool = False
 
 
 @dataclass(frozen=True)
-class Notes:
+class Notes(_Part):
     notes: Sequence[Note]
 
 
@@ -86,12 +90,11 @@ class Bar:
 
 
 @dataclass(frozen=True)
-class Bars:
+class Bars(_Part):
     title: str
     bars: Sequence[Bar]
     total: tuple[str, str, str] | None = None  # a closing line: label, figure, remark
     figure_only: bool = False  # a table says the same, so text formats leave it out
-    is_detail: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Curve:
+class Curve(_Part):
     """A figure against batch size. Only HTML draws it."""
 
     title: str
@@ -113,7 +116,7 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Line:
+class Line(_Part):
     """A number along the steps of a run. Only HTML draws it."""
 
     title: str
@@ -123,7 +126,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class MemoryOverTime:
+class MemoryOverTime(_Part):
     """Only HTML draws it."""
 
     title: str
@@ -134,15 +137,24 @@ class MemoryOverTime:
 Block = Answer | Heading | Paragraph | Code | Table | Notes | Bars | Curve | Line | MemoryOverTime
 
 
-def brief(blocks: Iterable[Block]) -> list[Block]:
-    """Without the details, which the terminal shows only when they are asked for."""
-    return [
-        Notes([note for note in block.notes if not note.is_detail])
-        if isinstance(block, Notes)
-        else block
-        for block in blocks
-        if not getattr(block, "is_detail", False)
-    ]
+def as_details(blocks: Iterable[Block], when: bool = True) -> list[Block]:
+    return [replace(block, is_detail=block.is_detail or when) for block in blocks]
+
+
+def split(blocks: Iterable[Block]) -> tuple[list[Block], list[Block]]:
+    """What the default view shows, and the details. Neither holds an empty block."""
+    parts: tuple[list[Block], list[Block]] = [], []
+    for block in blocks:
+        if isinstance(block, Notes) and not block.is_detail:
+            for is_detail, part in enumerate(parts):
+                part.append(Notes([note for note in block.notes if note.is_detail == is_detail]))
+        else:
+            parts[block.is_detail].append(block)
+    return list(filter(_has_content, parts[0])), list(filter(_has_content, parts[1]))
+
+
+def _has_content(block: Block) -> bool:
+    return all(getattr(block, name, True) for name in ("rows", "notes", "bars", "points"))
 
 
 def literal(text: object) -> str:

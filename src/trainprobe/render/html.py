@@ -9,12 +9,17 @@ from trainprobe.render import geometry
 
 
 def as_page(blocks: Sequence[b.Block], title: str, footer: str) -> str:
-    return _templates().get_template("page.html").render(blocks=blocks, title=title, footer=footer)
+    return _render("page.html", blocks, title=title, footer=footer)
 
 
 def as_fragment(blocks: Sequence[b.Block]) -> str:
-    """For a notebook. Its styles reach nothing outside it."""
-    return _templates().get_template("report.html").render(blocks=blocks)
+    """For a notebook. Its details are folded away, and its styles reach nothing outside it."""
+    return _render("report.html", blocks)
+
+
+def _render(template: str, blocks: Sequence[b.Block], **more: str) -> str:
+    first, details = b.split(blocks)
+    return _templates().get_template(template).render(first=first, details=details, **more)
 
 
 @functools.cache

@@ -33,9 +33,16 @@ def show(blocks: Iterable[b.Block], on: Console, before: b.Block | None = None) 
         if parts and before and not together:
             on.print()
         for part in parts:  # code is copied, so it is never broken into lines
-            on.print(part, soft_wrap=isinstance(block, b.Code))
+            _print(part, on, wraps=not isinstance(block, b.Code))
         before = block if parts else before
     return before
+
+
+def _print(part: RenderableType, on: Console, wraps: bool) -> None:
+    if wraps and not on.is_terminal:  # rich pads each line with spaces, which a log would keep
+        lines = ("".join(piece.text for piece in line) for line in on.render_lines(part, pad=False))
+        part = Text("\n".join(line.rstrip() for line in lines))
+    on.print(part, soft_wrap=not wraps)
 
 
 def as_text(blocks: Iterable[b.Block]) -> str:

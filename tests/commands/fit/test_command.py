@@ -165,7 +165,7 @@ def test_the_report_leads_with_what_matters(script, tmp_path):
     assert lines[0].startswith("OOM on t4") and len(lines) < 35
     assert (
         "torchvision/models/resnet.py:" in run.stdout
-        and "Kept from your disk: best.pt." in run.text
+        and "Its changes to best.pt were kept" in run.text
     )
     assert "Largest modules" not in run.stdout and "--details" in lines[-1]
     (tmp_path / "saved.json").write_text(json.dumps(run.json))

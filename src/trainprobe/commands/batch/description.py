@@ -8,10 +8,29 @@ from trainprobe.commands.describe import common
 from trainprobe.commands.describe.common import TONES, digits, size, toned
 from trainprobe.commands.describe.ranks import batches, cards
 from trainprobe.commands.describe.result import Result
-from trainprobe.commands.fit.description import failure, marked, over_time, remarks
+from trainprobe.commands.fit.description import (
+    failure,
+    marked,
+    over_time,
+    peak,
+    reasons,
+    remarks,
+    speed,
+)
 from trainprobe.records.batch import Batch
 from trainprobe.records.wording import count
-from trainprobe.render.blocks import Answer, Block, Code, Curve, Note, Notes, Point, Table, Toned
+from trainprobe.render.blocks import (
+    Answer,
+    Block,
+    Code,
+    Curve,
+    Note,
+    Notes,
+    Point,
+    Table,
+    Toned,
+    as_details,
+)
 
 _NOTE = 60  # characters of a trial's note; the deciding one is given in full
 
@@ -37,7 +56,7 @@ class BatchResult(Result):
         yield from _alone(detailed) if len(answers) == 1 else _compared(answers)
         for each in answers:
             yield from _curves(each)
-        yield from over_time(detailed)
+        yield from as_details(over_time(detailed))
         yield from failure(detailed)
         if detailed.batch_size and detailed.traceback:
             yield Code(detailed.traceback)
@@ -48,8 +67,8 @@ def _alone(answer: Batch) -> Iterator[Block]:
     where = f" on {cards(answer)} ({answer.basis})"
     detail = " ".join(filter(None, [answer.limit, batches(answer), _accumulation(answer)]))
     if answer.batch_size is not None:
-        peak = f": {size(answer.peak_device_bytes)} of {size(answer.capacity_bytes)}"
-        yield marked(Answer(f"{answer.batch_size} FITS", "good", where + peak, detail), answer)
+        taken = f": {size(answer.peak_device_bytes)} of {size(answer.capacity_bytes)}"
+        yield marked(Answer(f"{answer.batch_size} FITS", "good", where + taken, detail), answer)
     elif answer.verdict == "unknown":
         yield Answer("UNKNOWN", "unsure", where, detail)
     else:
@@ -57,12 +76,15 @@ def _alone(answer: Batch) -> Iterator[Block]:
     yield _trials([answer])
     if answer.command_line:
         yield Code(answer.command_line)
+    yield from peak(answer)
+    yield from speed([answer], answer)
 
 
 def _compared(answers: list[Batch]) -> Iterator[Block]:
     for each in answers:
         if each.incomplete_reasons:
-            yield marked(Answer(str(each.batch_size or "NONE"), "warn", f" on {cards(each)}"), each)
+            answer = Answer(str(each.batch_size or "NONE"), "warn", f" on {cards(each)}")
+            yield marked(answer, each, with_reasons=False)
     split = any(each.accumulation_steps for each in answers)
     rows = [
         (
@@ -75,9 +97,12 @@ def _compared(answers: list[Batch]) -> Iterator[Block]:
         )
         for each in answers
     ]
-    yield Table(["GPU", "limited by", "size", *["accumulate"] * split, "peak", "of"], rows, left=2)
+    yield Table(
+        ["GPU", "limited by", "size", *["accumulate"] * split, "peak", "capacity"], rows, left=2
+    )
     yield _trials(answers)
-    yield Notes([Note(cards(each), _outcome(each), "strong") for each in answers])
+    yield Notes([Note(f"On {cards(each)}:", _outcome(each), "strong") for each in answers])
+    yield reasons(answers, answers[0], lambda _: "")
 
 
 def _outcome(answer: Batch) -> str:
@@ -101,16 +126,16 @@ def _trials(answers: list[Batch]) -> Table:
 
 
 def _curves(answer: Batch) -> Iterator[Block]:
-    memory, speed = [], []
+    memory, rates = [], []
     for trial in answer.trials:
         label, tone = f"{trial.size}, {trial.verdict}: ", TONES[trial.verdict]
-        if peak := trial.peak_device_bytes:
-            memory.append(Point(trial.size, peak, label + size(peak), tone))
+        if taken := trial.peak_device_bytes:
+            memory.append(Point(trial.size, taken, label + size(taken), tone))
         if rate := trial.samples_per_second:
-            speed.append(Point(trial.size, rate, label + digits(rate), tone))
+            rates.append(Point(trial.size, rate, label + digits(rate), tone))
     where = f"against batch size on {cards(answer)}"
     yield Curve(f"Memory {where}", memory, "bytes", answer.capacity_bytes)
-    yield Curve(f"Samples a second {where}", speed, "count")
+    yield Curve(f"Samples a second {where}", rates, "count", is_detail=True)
 
 
 def _accumulation(answer: Batch) -> str:

@@ -8,6 +8,7 @@ from trainprobe.commands.describe import common
 from trainprobe.commands.describe.common import digits, size
 from trainprobe.commands.describe.result import Result
 from trainprobe.records.bench import Comparison, Recommendation, Row
+from trainprobe.records.wording import count
 from trainprobe.render.blocks import (
     Answer,
     Bar,
@@ -17,15 +18,17 @@ from trainprobe.render.blocks import (
     Heading,
     Note,
     Notes,
-    Paragraph,
     Table,
     Toned,
+    as_details,
 )
 from trainprobe.render.spreadsheet import to_csv
 from trainprobe.units import format_duration
 
 _HEADERS = ("Mode", "ms/batch", "ms/sample", "samples/s", "speed-up", "peak", "TFLOP/s", "error")
 _COMPARED = ("Case", "Mode", "Batch", "earlier ms", "ms", "ratio", "change")
+_CHOSEN = ("Case", "use", "ms/batch", "speed-up", "error")
+_SHOWN_CONTESTS = 2  # with more, each gets one line and its table is a detail
 _NOTABLE_SETUP = 0.1  # seconds
 
 
@@ -54,21 +57,19 @@ class BenchResult(Result):
         return 1 if any(row.status in ("oom", "non-finite") for row in self.rows) else 3
 
     def blocks(self) -> Iterator[Block]:
-        yield Paragraph(_title(self))
+        contests = list(_contests(self))
         if self.reason:
-            yield Answer("CANNOT TELL", "unsure", "", self.reason)
-        shown: list[list[str]] = []
-        for advice, rows in _contests(self):
-            yield Heading(_heading(rows[0]))
-            yield Table(*_figures(rows))
-            yield Bars(
-                "Time for a batch, and its spread", list(_bars(rows, advice)), figure_only=True
-            )
-            choice = Note(_choice(advice), advice.reason, "good" if advice.mode else "bad")
-            yield Notes([*(Note(mode, text, "warn") for mode, text in _remarks(rows)), choice])
-            if advice.code and advice.code not in shown:
-                shown.append(advice.code)
-                yield Code("\n".join(advice.code))
+            yield Answer("CANNOT TELL", "unsure", f" for {_title(self)}", self.reason)
+        else:
+            yield _headline(self)
+        is_long = len(contests) > _SHOWN_CONTESTS
+        if is_long:
+            yield Table(_CHOSEN, [_chosen(advice, rows) for advice, rows in contests], left=2)
+        for advice, rows in contests:
+            yield from as_details(_contest(advice, rows), when=is_long)
+        codes = {"\n".join(advice.code): advice.mode for advice, _ in contests if advice.code}
+        for index, (code, mode) in enumerate(codes.items()):
+            yield Code(code, f"To use {mode}:", is_detail=is_long and index > 0)
         yield Table(_COMPARED, [_compared(each) for each in self.comparisons], left=2)
         yield from common.last_words(self.output, self.traceback)
         closing = common.warnings(self.warnings) + common.assumptions(self.assumptions)
@@ -89,6 +90,33 @@ def _title(result: BenchResult) -> str:
     facts = result.environment
     title = result.target + (f" on {facts['device']}" if "device" in facts else "")
     return title + (f", torch {facts['torch']}" if "torch" in facts else "")
+
+
+def _headline(result: BenchResult) -> Answer:
+    where = f" for {_title(result)}"
+    if slower := sum(each.regression for each in result.comparisons):
+        return Answer("SLOWER", "bad", f"{where}: {count(slower, 'row')} regressed")
+    modes = list(dict.fromkeys(advice.mode for advice in result.recommendations if advice.mode))
+    if not modes:
+        return Answer("NO RECOMMENDATION", "warn", where)
+    return Answer(f"USE {modes[0] if len(modes) == 1 else 'the modes below'}", "good", where)
+
+
+def _contest(advice: Recommendation, rows: list[Row]) -> Iterator[Block]:
+    yield Heading(_heading(rows[0]))
+    yield Table(*_figures(rows))
+    yield Bars("Time for a batch, and its spread", list(_bars(rows, advice)), figure_only=True)
+    choice = Note(_choice(advice), advice.reason, "good" if advice.mode else "bad")
+    yield Notes([*(Note(mode, text, "warn") for mode, text in _remarks(rows)), choice])
+
+
+def _chosen(advice: Recommendation, rows: list[Row]) -> list[object]:
+    """A contest in one line."""
+    row = next((row for row in rows if row.mode == advice.mode), None)
+    cells = dict(zip(_HEADERS, _cells(row), strict=True)) if row else {}
+    mode = Toned(advice.mode or "none", "good" if advice.mode else "bad")
+    case = f"{advice.case}, batch {advice.batch_size}, on {advice.device}"
+    return [case, mode, *(cells.get(name, "-") for name in _CHOSEN[2:])]
 
 
 def _contests(result: BenchResult) -> Iterator[tuple[Recommendation, list[Row]]]:

@@ -47,7 +47,7 @@ class CheckResult(Evidence, Result):
             )
         yield from _plots(self)
         headers = ["Training step", "shape", "warm-up", "measured", "loss", "memory"]
-        yield Table(headers, [_probe_row(probe) for probe in self.probes], left=2)
+        yield Table(headers, [_probe_row(probe) for probe in self.probes], left=2, is_detail=True)
         yield from map(_export_table, self.exports)
         yield from common.last_words(self.output, self.traceback)
         yield Notes([*_remarks(self), *common.files(self)])
@@ -58,12 +58,14 @@ def _plots(result: CheckResult) -> Iterator[Block]:
         ("Loss, by update", 1, result.losses),
         ("Loss on one fixed batch, by step", 0, result.fixed_batch_losses),
     ):
-        yield Line(title, range(first, first + len(losses)), losses)
+        yield Line(title, range(first, first + len(losses)), losses, is_detail=not first)
     for rates in result.learning_rates:
         start = rates.projected_from
         rest = f" (from {start:,}, by running its scheduler alone)" if start else ""
         title = f"Learning rate of {rates.optimizer}, by update{rest}"
-        yield Line(title, rates.steps, rates.values, holds=True)
+        yield Line(
+            title, rates.steps, rates.values, holds=True, is_detail=len(set(rates.values)) < 2
+        )
     changing = [rates for rates in result.learning_rates if len(set(rates.values)) > 1]
     headers = ["Learning rate, through the run", *(f"{share:.0%}" for share in _SHARES), "updates"]
     yield Table(headers, [_rates_row(rates) for rates in changing])
@@ -91,7 +93,9 @@ def _export_table(export: Export) -> Table:
         )
         for case in export.cases
     ]
-    return Table([f"ONNX, {export.model}", "shape", "difference", "argmax", ""], rows, left=2)
+    headers = [f"ONNX, {export.model}", "shape", "difference", "argmax", ""]
+    is_fine = all(case.status != "fail" for case in export.cases)
+    return Table(headers, rows, left=2, is_detail=is_fine)
 
 
 def _number(value: float | None, digits: int) -> str:
@@ -108,7 +112,7 @@ def _remarks(result: CheckResult) -> Iterator[Note]:
         counts = f"{result.parameters:,} parameters ({result.trainable_parameters:,} trainable)"
         yield Note("Model", f"{result.model}{revision}, {counts}, {result.precision}.")
     versions = (f"{name} {text}" for name, text in result.environment.items() if name != "platform")
-    yield Note("Versions", ", ".join(versions))
+    yield Note("Versions", ", ".join(versions), is_detail=True)
     yield from common.assumptions(result.assumptions)
     if result.kept:
         yield Note("Kept", ", ".join(result.kept))

@@ -16,8 +16,10 @@ TONES: dict[str, Tone] = {
 }  # fmt: skip
 
 _OUTPUT_LINES = 20
-_ASSUMED = 3
-_LIBRARIES = re.compile(r"\.lock$|[\\/]\.(cache|config|locks)([\\/]|$)")  # their locks and caches
+_ASSUMED = 2
+_LIBRARIES = re.compile(  # their locks and caches
+    r"\.lock$|[\\/](\.(cache|config|locks|triton|nv)|__pycache__|torchinductor_\w+)([\\/]|$)"
+)
 
 
 def toned(outcome: str) -> Toned:
@@ -65,9 +67,15 @@ def files(result: Result) -> list[Note]:
     if not result.protection:
         return []
     own = [_relative(path) for path in result.redirected if not _LIBRARIES.search(path)]
-    kept = f"Kept from your disk: {listed(own)}. " if own else ""
-    return [Note("Files", f"{kept}Protection: {result.protection}.", is_detail=not own)]
+    changed = [Note("Files", f"Its changes to {listed(own, 3)} were kept off your disk.")]
+    is_leaky = bool(own) and "can write" in result.protection
+    guard = Note("Files", f"Protection: {result.protection}.", is_detail=not is_leaky)
+    return [*changed * bool(own), guard]
 
 
 def _relative(path: str) -> str:
-    return path.removeprefix(os.getcwd() + os.sep)
+    """From the working folder, unless that is the longer way."""
+    try:
+        return min(os.path.relpath(path), path, key=len)
+    except ValueError:  # it is on another drive
+        return path

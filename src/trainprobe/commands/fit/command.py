@@ -39,7 +39,7 @@ def fit(
         assessments = []
         for each in assess_all(runner, trials, epochs, cpus):
             assessments.append(each)
-            caller.show([headline(each.fit)])
+            caller.show([headline(each.fit, is_alone=len(trials) == 1)])
         fits, records = [each.fit for each in assessments], [each.record for each in assessments]
         shared = about(trials[0].target, records)
         result = FitResult(

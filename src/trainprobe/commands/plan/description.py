@@ -10,7 +10,7 @@ from trainprobe.commands.describe.result import Result
 from trainprobe.commands.fit import description as fit_description
 from trainprobe.records.plan import Cell, Plan, Rank, Stage
 from trainprobe.records.wording import count
-from trainprobe.render.blocks import Answer, Block, Code, Note, Notes, Table, Toned
+from trainprobe.render.blocks import Answer, Block, Code, Note, Notes, Table, Toned, as_details
 from trainprobe.units import format_duration
 
 _PARTS = {
@@ -43,27 +43,29 @@ class PlanResult(Result):
         plans = self.results
         detailed = min(plans, key=lambda plan: (plan.fits_budget is not None, not plan.fits_budget))
         yield from (_headline(plan, self) for plan in plans)
+        if len(plans) > 1:
+            yield fit_description.reasons(plans, detailed, lambda _: "")
+        yield from (_settings(plan) for plan in plans if plan.settings)
         yield from _stages(self.stages)
         for plan in plans:
-            yield from _grid(plan)
-        yield from _parts(plans)
+            yield from as_details(_grid(plan), when=len(plans) > 1)
+        yield from as_details(_parts(plans), when=bool(self.ranking))
         yield from fit_description.speed(plans, detailed)
         yield from _ranking(self.ranking)
-        yield from fit_description.over_time(detailed)
+        yield from as_details(fit_description.over_time(detailed))
         yield from fit_description.failure(detailed)
         remarks = [*_failures(self.stages), *fit_description.remarks(plans, detailed)]
         yield Notes([*remarks, *common.files(self)])
-        yield from (_settings(plan) for plan in plans if plan.settings)
 
 
 def _headline(plan: Plan, result: PlanResult) -> Answer:
     where = f" on {cards(plan)} ({plan.basis})"
+    is_alone = len(result.results) == 1
     if plan.total_seconds is None:
         return fit_description.headline(plan)
     if not plan.fits_budget:
-        return fit_description.marked(
-            Answer("TOO SLOW", "bad", where + _as_written(plan), plan.reason), plan
-        )
+        answer = Answer("TOO SLOW", "bad", where + _as_written(plan), plan.reason)
+        return fit_description.marked(answer, plan, is_alone)
     if plan.counted_loop:
         laps = (
             plan.batches
@@ -87,10 +89,10 @@ def _headline(plan: Plan, result: PlanResult) -> Answer:
         text += f" {sizes}"
     if plan.cost is not None:
         text += f" It costs {_money(plan.cost)}."
-    if plan.basis == "simulated" and plan.gpu_only_seconds:
+    if plan.basis == "simulated" and plan.gpu_only_seconds and is_alone:
         text += f" The GPU alone takes {format_duration(plan.gpu_only_seconds)}."
     first = f"{where}: {work} at batch size {plan.batch_size}{_as_written(plan)}"
-    return fit_description.marked(Answer("FITS", "good", first, text), plan)
+    return fit_description.marked(Answer("FITS", "good", first, text), plan, is_alone)
 
 
 def _as_written(plan: Plan) -> str:
@@ -187,7 +189,11 @@ def _ranking(ranks: list[Rank]) -> Iterator[Block]:
 
 
 def _settings(plan: Plan) -> Code:
-    lines = [f"{name.upper()} = {value}" for name, value in plan.settings.items()]
+    # A marked value stands in the command already, and the program may have no such constant.
+    marked = ("epochs", "steps") if plan.marked_value else ()
+    lines = [f"{name.upper()} = {n}" for name, n in plan.settings.items() if name not in marked]
+    if not lines:
+        return Code(f"{plan.command_line}  # on {cards(plan)}")
     return Code("\n".join([f"# {cards(plan)}: {plan.command_line}", *lines]))
 
 

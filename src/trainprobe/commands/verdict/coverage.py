@@ -7,6 +7,7 @@ from trainprobe.records.record import Record
 from trainprobe.records.wording import count, listed
 
 _LISTED = 3
+_MOST_UNRUN = 30
 
 
 def covers(record: Record, activity: Activity) -> str:
@@ -18,12 +19,26 @@ def covers(record: Record, activity: Activity) -> str:
         sentences.append("The program ran to its end.")
     if cuts := [_cut(loop) for loop in activity.loops if loop.cut]:
         sentences.append(f"Thinned once its time was up: {listed(cuts)}.")
+    if unrun := unrun_lines(record, activity):
+        sentences.append(f"These lines never ran: {listed(unrun, _MOST_UNRUN)}.")
     if activity.failures and record.ending != "oom":
         place = f" at {activity.failures[-1].site}" if activity.failures[-1].site else ""
         sentences.append(
             f"It caught an out-of-memory error{place}; the verdict is on what followed."
         )
     return " ".join(sentences)
+
+
+def is_partial_run(record: Record, activity: Activity) -> bool:
+    return activity.shortened or record.ending != "finished"
+
+
+def unrun_lines(record: Record, activity: Activity) -> list[str]:
+    """Those that might take memory in the real run. The likeliest to run there come first."""
+    is_partial = is_partial_run(record, activity)
+    unrun = [b for b in activity.branches if not b.is_harmless and (is_partial or b.is_guessed)]
+    unrun.sort(key=lambda branch: (not branch.is_guessed, not branch.is_at_a_limit))
+    return list(dict.fromkeys(map(str, unrun)))
 
 
 def not_reached(record: Record, activity: Activity) -> list[str]:

@@ -1,15 +1,16 @@
 """What a verdict rests on that was skipped, projected or guessed, and could change it."""
 
-from trainprobe.commands.verdict.coverage import share_read
+from trainprobe.commands.verdict.coverage import is_partial_run, share_read, unrun_lines
 from trainprobe.records.activity import Activity
-from trainprobe.records.loops import Branch
 from trainprobe.records.record import Record
 from trainprobe.records.wording import listed
+
+_NAMED = 2  # the headline is short, and `covers` names every place
 
 
 def gaps_in_a_fit(record: Record, activity: Activity) -> list[str]:
     """Each is a clause. None means that the answer is complete."""
-    is_partial = activity.shortened or record.ending != "finished"
+    is_partial = is_partial_run(record, activity)
     found = [_how_far(record, activity)] if is_partial else []
     if is_partial and not any(data.may_hide_more for data in activity.data):
         shares = sorted((d for d in activity.data if d.share), key=lambda data: data.share or 0)
@@ -18,10 +19,9 @@ def gaps_in_a_fit(record: Record, activity: Activity) -> list[str]:
         if data.may_hide_more and (data.repeated or is_partial) and data.read:
             place = f" of the loader at {data.site}" if data.site else ""
             found.append(f"saw {share_read(data)}{place}")
-    unrun = [b for b in activity.branches if not b.is_harmless and (is_partial or b.is_guessed)]
-    if unrun:
+    if unrun := unrun_lines(record, activity):
         why = "" if is_partial else ", and that was decided by numbers that were made up"
-        found.append(f"{_lines(unrun)} never ran{why}")
+        found.append(f"{listed(unrun, _NAMED)} never ran{why}")
     if activity.unsteady:
         places = listed([str(site or "a library") for site in activity.unsteady])
         found.append(f"the call at {places} changed at some point while it was being skipped")
@@ -42,10 +42,8 @@ def _how_far(record: Record, activity: Activity) -> str:
         ran += f" of {total:,} steps" if total else " steps of a run of unknown length"
     else:
         ran = f"ran {activity.forwards:,} forward passes"
-    if record.ending == "finished":
-        thinned = [f"{loop.site}" for loop in activity.loops if loop.cut and loop.site]
-        return ran + (f", thinning {listed(list(dict.fromkeys(thinned)), 3)}" if thinned else "")
-    return ran + (f" and stopped at {activity.stopped_at}" if activity.stopped_at else "")
+    is_stopped = record.ending != "finished" and activity.stopped_at
+    return ran + (f" and stopped at {activity.stopped_at}" if is_stopped else "")
 
 
 def _steps_in_all(record: Record, activity: Activity) -> int | None:
@@ -57,7 +55,3 @@ def _steps_in_all(record: Record, activity: Activity) -> int | None:
     if outermost is None or not outermost.length or outermost.iterations < 2:
         return None
     return round(activity.position.step * outermost.length / outermost.iterations)
-
-
-def _lines(branches: list[Branch]) -> str:
-    return listed([str(branch) for branch in branches], 6)

@@ -88,7 +88,10 @@ def _obstacle(record: Record) -> str:
         hint = " It had read values that were only guessed; try --values real." if guessed else ""
         return record.detail + hint
     if not any(span.end.peak_allocated for span in activity.spans):
-        return "The program never put a tensor on the device. Check how it chooses its device."
+        return (
+            "The program never put a tensor on the device. Check how it chooses its device. If "
+            "the file only defines a Job, name that too, as in jobs.py:job."
+        )
     if not (activity.forwards or activity.backwards) and (activity.optimizers or activity.loaded):
         return "The program ended before it ran its model on the device."
     cut_short = activity.shortened or record.ending == "stopped"

@@ -85,4 +85,5 @@ def never_taken(is_guessing: bool) -> Iterator[Branch]:
         is_one_way = 0 in test.outcomes and max(test.outcomes) > 1
         if is_one_way and (arm := test.arms[test.outcomes.index(0)]):
             is_guessed = is_guessing and test.is_computed
-            yield Branch(Site(test.file, arm.first), arm.last, arm.is_harmless, is_guessed)
+            site = Site(test.file, arm.first)
+            yield Branch(site, arm.last, arm.is_harmless, is_guessed, arm.is_at_a_limit)
