@@ -4,7 +4,7 @@
 
 Each row is predicted three times, by constants fitted without its model's family, without its
 card, and without both. The first run traces the workloads, which takes about half an hour;
-later ones take under three.
+later ones take about five minutes.
 """
 
 import argparse
@@ -20,11 +20,13 @@ import numpy as np
 from time_fit import Case, Problem, model_cases, operator_cases
 from time_rows import MEASUREMENTS, read_table
 
+from trainprobe.commands.plan.schedule import MOST_MARGIN
 from trainprobe.gpu.timing.predict import Lanes, Prediction
 
 FOLDS = 5
 SCHEMES = ("family", "card", "both")
 TRAINING_TARGET, H100_TARGET, PAIR_TARGET, COVERAGE_TARGET = 0.12, 0.139, 0.15, 0.8
+MARGIN_TARGET = 0.9
 
 
 @dataclass
@@ -66,6 +68,11 @@ def mean_error(rows: list[Row], scheme: str) -> float:
 
 def coverage(rows: list[Row], scheme: str) -> float:
     return fmean(row.is_covered(scheme) for row in rows)
+
+
+def within_margin(rows: list[Row], scheme: str) -> float:
+    """The share that took no longer than a plan allows."""
+    return fmean(row.case.seconds <= MOST_MARGIN * row.predictions[scheme].seconds for row in rows)
 
 
 def figures(measure: Callable[[list[Row], str], float], rows: list[Row]) -> str:
@@ -114,6 +121,7 @@ def print_targets(rows: list[Row]) -> bool:
             ("compiled rows in the range", coverage(compiled, scheme), COVERAGE_TARGET, -1),
             ("training rows in the range", coverage(training, scheme), COVERAGE_TARGET, -1),
             ("all rows in the range", coverage(rows, scheme), COVERAGE_TARGET, -1),
+            ("training in plan's margin", within_margin(training, scheme), MARGIN_TARGET, -1),
         ):
             outcomes.append(sign * value <= sign * target)
             outcome = "met" if outcomes[-1] else "MISSED"
@@ -139,6 +147,16 @@ def main() -> int:
     print(f"{len(rows):,} rows of {families} families; {len(left)} more could not be rebuilt")
     print_groups("source", rows, lambda case: case.group)
     print_groups("card", rows, lambda case: case.gpu.name)
+    t4 = [row for row in rows if row.case.gpu.name == "t4"]
+    print_groups("T4", t4, lambda case: "fused attention" if "sdpa" in case.name else "the rest")
+    launching = [row for row in rows if row.predictions["family"].bound == "launch"]
+    slowest = max(1 / (1 + row.error("family")) for row in launching)
+    print(
+        f"\n{len(launching)} rows are bound by launching. Without their family, they took at most"
+    )
+    print(
+        f"{slowest:.2f} times as long, and {within_margin(launching, 'family'):.0%} kept to a plan."
+    )
     print_rivals(rows)
     return 0 if print_targets(rows) else 1
 

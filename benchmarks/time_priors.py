@@ -64,6 +64,7 @@ _SHARED = {
     "device.throttled": (1.2, 0.15),
     "device.throttled_plain": (1.6, 0.15),
     "device.throttled_tensor": (1.6, 0.15),
+    "device.throttled_memory": (1.12, 0.15),
     "device.half_rate": (0.8, 0.1),
     "device.untuned": (1.07, 0.03),
     "host.operator": (12e-6, 0.15),
@@ -76,7 +77,7 @@ _SHARED = {
 _FOR_EACH_ARCHITECTURE = {
     "plain": (1.15, 0.15),
     "tensor": (1.15, 0.12),
-    "convolution": (1.0, 0.12),
+    "convolution": (1.0, 0.05),
     "elements": (1.0, 0.15),
     "memory": (1.12, 0.06),
 }

@@ -46,7 +46,8 @@ if "LoRA" in settings:
     model.enable_input_require_grads()
     targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
     adapters = peft.LoraConfig(r=16, lora_alpha=16, lora_dropout=0.1, target_modules=targets)
-    model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=not is_sharded)
+    in_fp32 = not (is_sharded and is_quantised)  # as SFTTrainer chooses
+    model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=in_fp32)
 for name, module in model.named_modules() if upcasts else ():  # as SFTTrainer then does
     if name.endswith(("lm_head", "embed_tokens")) or hasattr(module, "lora_A"):
         module.to(bf16)

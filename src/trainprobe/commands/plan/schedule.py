@@ -17,7 +17,9 @@ from trainprobe.units import format_duration
 _STARTING_CUDA = Seconds(0.5, 2.0, 4.0)
 _MAKING_A_PARAMETER = Seconds(1 / 1e9, 1 / 150e6, 1 / 50e6)  # drawing it, or reading it from disk
 _COMPILING_AN_OPERATOR = Seconds(0.02, 0.08, 0.3)  # the low end is for a warm cache
-_MOST_MARGIN = 1.3  # on predicted time, or a plan would leave a third of its budget unused
+# Times its prediction, within which 19 in 20 published training steps stayed when their model was
+# left out of the fit. benchmarks/time_accuracy.py measures that share.
+MOST_MARGIN = 1.3
 _WORTH_SAYING = 0.1  # of a batch's time, by which its slow end is beyond that margin
 
 
@@ -142,11 +144,11 @@ class _Run:
             notes.append(
                 f"Start-up has {allowance} for torch.compile: an allowance, not a measurement."
             )
-        beyond = sum(shape.steps.lap[PREDICTED:]) * (self._spread.high - _MOST_MARGIN)
+        beyond = sum(shape.steps.lap[PREDICTED:]) * (self._spread.high - MOST_MARGIN)
         if beyond > _WORTH_SAYING * batch.total.likely:
             notes.append(
                 f"At the slow end, the steps could take {self._spread.high:.1f} times as "
-                f"long as predicted, and the plan allows {_MOST_MARGIN}. Keep time back with "
+                f"long as predicted, and the plan allows {MOST_MARGIN}. Keep time back with "
                 "--reserve if the limit is strict."
             )
         return notes
@@ -155,7 +157,7 @@ class _Run:
         return self._parts(loader.lap).total * (loader.length or loader.ran)
 
     def _parts(self, times: Times) -> Parts:
-        found, spread = Parts(), replace(self._spread, high=min(self._spread.high, _MOST_MARGIN))
+        found, spread = Parts(), replace(self._spread, high=min(self._spread.high, MOST_MARGIN))
         for (part, basis), seconds in zip(SLOTS, times, strict=True):
             if basis == "predicted":
                 found[part] += spread * max(seconds, 0)

@@ -13,6 +13,7 @@ from trainprobe.userfiles import read_toml
 CONSTANTS_FILE = Path(__file__).with_name("constants.toml")
 SHARPNESS = 2.5  # of the corner where arithmetic takes over from memory; infinity is a roofline
 _SAVED_BY_L2 = 0.65  # of the time to move data that fits in it
+_STEEPEST = 1.2  # halvings of the power; no measured board is shorter of it than that
 
 Powers = dict[str, float]  # constants, each with the power that it is raised to
 
@@ -93,7 +94,8 @@ def powers(kind: str, unit: str, gpu: Gpu, autotuned: bool) -> tuple[Powers, Pow
         flops["device.half_rate"] = float(_is_halved(gpu) and unit != "int8")
     if "convolution" in kind:
         flops |= {f"{name}.convolution": 1.0, "device.untuned": float(not autotuned)}
-    return flops, elements, {f"{kind}.bytes": 1.0, f"{name}.memory": 1.0}
+    moved = {f"{kind}.bytes": 1.0, f"{name}.memory": 1.0, "device.throttled_memory": starved}
+    return flops, elements, moved
 
 
 def _is_halved(gpu: Gpu) -> bool:
@@ -101,10 +103,16 @@ def _is_halved(gpu: Gpu) -> bool:
 
 
 def _starvation(gpu: Gpu) -> float:
-    """How many times the board's power would have to double for it to hold its boost clock."""
+    """0 for a board that holds its boost clock, and 1 for one with half the power for that.
+
+    A small shortfall costs little, because the voltage falls too. Past the lowest voltage, the
+    speed falls with the power.
+    """
     if not (gpu.power_watts and gpu.fp32_tflops):
         return 0.0
-    return max(math.log2(architecture(gpu).watts_per_tflop * gpu.fp32_tflops / gpu.power_watts), 0)
+    wanted = architecture(gpu).watts_per_tflop * gpu.fp32_tflops
+    halvings = max(math.log2(wanted / gpu.power_watts), 0)
+    return halvings**2 if halvings < _STEEPEST else _STEEPEST**2 + halvings - _STEEPEST
 
 
 def overlap(arithmetic: Any, memory: Any) -> Any:
