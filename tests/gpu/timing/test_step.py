@@ -9,7 +9,7 @@ from trainprobe.commands.verdict.assess import assess
 from trainprobe.gpu.catalogue.cards import find_gpu
 from trainprobe.gpu.timing import rates, work
 from trainprobe.gpu.timing.kernels import Setting
-from trainprobe.gpu.timing.step import span_seconds, step_time
+from trainprobe.gpu.timing.step import step_time
 
 MODEL = """
     import torch
@@ -48,11 +48,6 @@ def test_a_step_is_the_whole_accumulation_window(simulate):
     assert (single.fit.step_bound, single.fit.slowest_operators[0].name) == (
         "compute",
         "matrix product",
-    )
-    spans = span_seconds(single.record.findings, single.trial.gpu)
-    assert len(spans) == len(single.record.findings.spans)
-    assert sum(span.seconds for span in spans) == pytest.approx(
-        8 * single.fit.step_seconds, rel=0.05
     )
 
 

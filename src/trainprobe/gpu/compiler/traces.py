@@ -1,11 +1,10 @@
 """What a compiled region did, as plain data, and how to do it again."""
 
-import contextlib
 import copyreg
 import io
 import itertools
 import pickle
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -72,7 +71,6 @@ class Trace(NamedTuple):
 
 
 Tensors = dict[int, torch.Tensor]
-Around = Callable[[Call], contextlib.AbstractContextManager[Any]]
 
 
 def begin(trace: Trace, inputs: Sequence[torch.Tensor]) -> Tensors:

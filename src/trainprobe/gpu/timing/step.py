@@ -23,14 +23,6 @@ class StepTime(NamedTuple):
     batches: int  # that one step takes; more than one under accumulation
 
 
-def span_seconds(activity: Activity, gpu: Gpu) -> list[Prediction | None]:
-    """One for each span. Launches hidden behind earlier spans' kernels are not counted again."""
-    if not has_rates(gpu):
-        return [None] * len(activity.spans)
-    lanes = Lanes(activity.operators, gpu, activity.backend)
-    return [lanes.run(span.calls) for span in activity.spans]
-
-
 def step_time(activity: Activity, gpu: Gpu) -> StepTime | None:
     """The median step, or None if the card has no rates or the run no whole step."""
     if not has_rates(gpu):

@@ -8,15 +8,13 @@ import warnings
 from importlib.machinery import ModuleSpec, PathFinder
 
 from trainprobe.records.trial import Target
+from trainprobe.worker.jobs.flags import library_of
 from trainprobe.worker.launch.notebook import read_cells
-
-LIBRARIES = ("torchvision", "timm", "hf")  # the prefixes of ready-made jobs
 
 
 def job_library(target: Target) -> str | None:
     """The prefix of a ready-made job, such as "timm"."""
-    prefix, colon, _ = target.name.partition(":")
-    return prefix if target.kind == "job" and colon and prefix in LIBRARIES else None
+    return library_of(target.name) if target.kind == "job" else None
 
 
 def main_file(target: Target) -> str | None:
