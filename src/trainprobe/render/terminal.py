@@ -14,6 +14,7 @@ _STYLES = {
     "strong": "bold", "": "",
 }  # fmt: skip
 _BAR = 24
+_GAPS = 6  # before a table's three columns
 _PIPED_WIDTH = 100
 
 
@@ -28,7 +29,7 @@ def console(stderr: bool = False) -> Console:
 def show(blocks: Iterable[b.Block], on: Console, before: b.Block | None = None) -> b.Block | None:
     """Returns the last block that was printed, which is `before` for what follows."""
     for block in blocks:
-        parts = list(_render(block))
+        parts = list(_render(block, on.width))
         together = isinstance(block, b.Answer) and isinstance(before, b.Answer)
         if parts and before and not together:
             on.print()
@@ -56,7 +57,7 @@ def _text(value: object, tone: b.Tone = "") -> Text:
     return Text(b.literal(value), style=_STYLES[value.tone if isinstance(value, b.Toned) else tone])
 
 
-def _render(block: b.Block) -> Iterator[RenderableType]:
+def _render(block: b.Block, width: int) -> Iterator[RenderableType]:
     match block:
         case b.Answer():
             word = Text(block.word, style=f"bold {_STYLES[block.tone]}")
@@ -76,7 +77,7 @@ def _render(block: b.Block) -> Iterator[RenderableType]:
         case b.Notes() if block.notes:
             yield _notes(block)
         case b.Bars() if block.bars and not block.figure_only:
-            yield _table(_bars(block))
+            yield _table(_bars(block, width))
 
 
 def _table(block: b.Table) -> RenderableType:
@@ -98,10 +99,13 @@ def _notes(block: b.Notes) -> RenderableType:
     return grid
 
 
-def _bars(block: b.Bars) -> b.Table:
+def _bars(block: b.Bars, width: int) -> b.Table:
+    """The bars get shorter before a label is folded."""
+    words = max(len(bar.label) for bar in block.bars) + max(len(bar.text) for bar in block.bars)
+    full = min(max(width - words - _GAPS, _BAR // 3), _BAR)
     longest = max(bar.value for bar in block.bars) or 1
     rows: list[tuple[object, ...]] = [
-        (bar.label, bar.text, b.Toned("#" * round(_BAR * bar.value / longest), "quiet"))
+        (bar.label, bar.text, b.Toned("#" * round(full * bar.value / longest), "quiet"))
         for bar in block.bars
     ]
     if block.total:

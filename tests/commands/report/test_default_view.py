@@ -91,3 +91,11 @@ def test_the_headline_names_the_unrun_line_that_a_longer_run_may_reach(script, r
     (fit,) = trainprobe.fit(name, gpu="t4", _caller=Sharing(runner)).results
     assert fit.incomplete_reasons[-1] == "train.py:12, train.py:9 and 2 more never ran"
     assert "train.py:12, train.py:9, train.py:10 and train.py:11." in fit.covers
+
+
+def test_files_are_relative_and_a_checkpoint_is_named_by_its_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = ["best.pt", "a.lock", ".cache/x", *(f"out/step-4/{n}.bin" for n in range(5))]
+    files = {"protection": "overlay file system", "redirected": [str(tmp_path / n) for n in names]}
+    shown, _ = views(sample("fit") | files, tmp_path)
+    assert "Its changes to best.pt and out/step-4/ were kept off your disk." in shown

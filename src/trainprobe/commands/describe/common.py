@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from trainprobe.commands.describe.result import Result
@@ -67,10 +68,21 @@ def files(result: Result) -> list[Note]:
     if not result.protection:
         return []
     own = [_relative(path) for path in result.redirected if not _LIBRARIES.search(path)]
-    changed = [Note("Files", f"Its changes to {listed(own, 3)} were kept off your disk.")]
+    changed = [
+        Note("Files", f"Its changes to {listed(_by_folder(own), 3)} were kept off your disk.")
+    ]
     is_leaky = bool(own) and "can write" in result.protection
     guard = Note("Files", f"Protection: {result.protection}.", is_detail=not is_leaky)
     return [*changed * bool(own), guard]
+
+
+def _by_folder(paths: list[str]) -> list[str]:
+    """A folder with many changes, such as a checkpoint's, stands for its files."""
+    counts = Counter(map(os.path.dirname, paths))
+    crowded = {folder for folder, count in counts.items() if folder and count > 2}
+    folders = [os.path.dirname(path) for path in paths]
+    names = (f + os.sep if f in crowded else path for path, f in zip(paths, folders, strict=True))
+    return list(dict.fromkeys(names))
 
 
 def _relative(path: str) -> str:

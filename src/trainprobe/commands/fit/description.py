@@ -120,7 +120,8 @@ def reasons(fits: Sequence[Judged], detailed: Fit, explain: Callable[[Judged], s
     notes, seen = [], set()
     for fit in sorted(fits, key=lambda fit: fit is not detailed):
         gaps = f"INCOMPLETE: {'; '.join(fit.incomplete_reasons)}." * bool(fit.incomplete_reasons)
-        for kind, text in ((fit.verdict, explain(fit)), ("incomplete", gaps)):
+        cause = fit.reason if fit.verdict == "unknown" else fit.verdict
+        for kind, text in ((cause, explain(fit)), ("incomplete", gaps)):
             if text:
                 notes.append(Note(f"On {cards(fit)}:", text, "strong", is_detail=kind in seen))
                 seen.add(kind)
