@@ -1,6 +1,7 @@
 """The answer of `bench`, and its rows as CSV."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -67,8 +68,8 @@ class BenchResult(Result):
             yield Table(_CHOSEN, [_chosen(advice, rows) for advice, rows in contests], left=2)
         for advice, rows in contests:
             yield from as_details(_contest(advice, rows), when=is_long)
-        codes = {"\n".join(advice.code): advice.mode for advice, _ in contests if advice.code}
-        for index, (code, mode) in enumerate(codes.items()):
+        codes = Counter(("\n".join(each.code), each.mode) for each, _ in contests if each.code)
+        for index, ((code, mode), _) in enumerate(codes.most_common()):
             yield Code(code, f"To use {mode}:", is_detail=is_long and index > 0)
         yield Table(_COMPARED, [_compared(each) for each in self.comparisons], left=2)
         yield from common.last_words(self.output, self.traceback)
