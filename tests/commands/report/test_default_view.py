@@ -62,8 +62,9 @@ def test_many_timed_cases_are_one_table(tmp_path):
     data = sample("bench")
     for key in ("rows", "recommendations"):
         data[key] = [each | {"case": f"case{n}"} for n in range(8) for each in data[key]]
+    data["recommendations"][0]["accuracy_measured"] = False
     shown, result = views(data, tmp_path)
-    assert len(shown.splitlines()) <= SCREEN and "case7" in shown
+    assert len(shown.splitlines()) <= SCREEN and "case7" in shown and "speed alone" in shown
     assert "TFLOP/s" not in shown and str(result).count("TFLOP/s") >= 8
 
 

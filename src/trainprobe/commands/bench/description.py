@@ -19,6 +19,7 @@ from trainprobe.render.blocks import (
     Heading,
     Note,
     Notes,
+    Paragraph,
     Table,
     Toned,
     as_details,
@@ -66,6 +67,8 @@ class BenchResult(Result):
         is_long = len(contests) > _SHOWN_CONTESTS
         if is_long:
             yield Table(_CHOSEN, [_chosen(advice, rows) for advice, rows in contests], left=2)
+            if any(advice.mode and not advice.accuracy_measured for advice, _ in contests):
+                yield Paragraph("Errors were not measured, so these choices rest on speed alone.")
         for advice, rows in contests:
             yield from as_details(_contest(advice, rows), when=is_long)
         codes = Counter(("\n".join(each.code), each.mode) for each, _ in contests if each.code)
@@ -94,7 +97,8 @@ def _title(result: BenchResult) -> str:
 
 
 def _headline(result: BenchResult) -> Answer:
-    where = f" for {_title(result)}"
+    basis = "".join(f" ({row.basis})" for row in result.rows[:1])
+    where = f" for {_title(result)}{basis}"
     if slower := sum(each.regression for each in result.comparisons):
         return Answer("SLOWER", "bad", f"{where}: {count(slower, 'row')} regressed")
     modes = list(dict.fromkeys(advice.mode for advice in result.recommendations if advice.mode))
@@ -116,7 +120,7 @@ def _chosen(advice: Recommendation, rows: list[Row]) -> list[object]:
     row = next((row for row in rows if row.mode == advice.mode), None)
     cells = dict(zip(_HEADERS, _cells(row), strict=True)) if row else {}
     mode = Toned(advice.mode or "none", "good" if advice.mode else "bad")
-    case = f"{advice.case}, batch {advice.batch_size}, on {advice.device}"
+    case = f"{advice.case}, batch {advice.batch_size}, {advice.device}"
     return [case, mode, *(cells.get(name, "-") for name in _CHOSEN[2:])]
 
 

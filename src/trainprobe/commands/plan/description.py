@@ -45,7 +45,7 @@ class PlanResult(Result):
         yield from (_headline(plan, self) for plan in plans)
         if len(plans) > 1:
             yield fit_description.reasons(plans, detailed, lambda _: "")
-        yield from (_settings(plan) for plan in plans if plan.settings)
+        yield from _settings([plan for plan in plans if plan.settings])
         yield from _stages(self.stages)
         for plan in plans:
             yield from as_details(_grid(plan), when=len(plans) > 1)
@@ -188,13 +188,26 @@ def _ranking(ranks: list[Rank]) -> Iterator[Block]:
     yield Table([work, "time", "rank", *("cost", "rank") * priced], rows)
 
 
-def _settings(plan: Plan) -> Code:
-    # A marked value stands in the command already, and the program may have no such constant.
+def _settings(plans: list[Plan]) -> Iterator[Block]:
+    """Lines to paste, or one table for several cards."""
+    if len(plans) > 1:
+        each = [(plan, _constants(plan)) for plan in plans]
+        names = list(dict.fromkeys(name for _, constants in each for name in constants))
+        rows = [
+            (cards(plan), *(constants.get(name, "-") for name in names), plan.command_line)
+            for plan, constants in each
+        ]
+        yield Table(["Settings", *names, "command"], rows, words=[len(names) + 1])
+    elif plans:
+        where, command = cards(plans[0]), plans[0].command_line
+        lines = [f"{name} = {value}" for name, value in _constants(plans[0]).items()]
+        yield Code("\n".join([f"# {where}: {command}", *lines]) if lines else command)
+
+
+def _constants(plan: Plan) -> dict[str, int]:
+    """A marked value stands in the command already, and the program may have no such constant."""
     marked = ("epochs", "steps") if plan.marked_value else ()
-    lines = [f"{name.upper()} = {n}" for name, n in plan.settings.items() if name not in marked]
-    if not lines:
-        return Code(f"{plan.command_line}  # on {cards(plan)}")
-    return Code("\n".join([f"# {cards(plan)}: {plan.command_line}", *lines]))
+    return {name.upper(): value for name, value in plan.settings.items() if name not in marked}
 
 
 def _count(number: int | None, noun: str) -> str:
