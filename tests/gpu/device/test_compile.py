@@ -7,6 +7,7 @@ import math
 import os
 import time
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -144,6 +145,7 @@ def test_a_disabled_function_runs_between_graphs(called):
         (lambda: print(end=""), "print"),
         (lambda: logging.getLogger().debug("here"), "logging.getLogger"),
         (lambda: time.time(), "time.time"),
+        (lambda: psutil.virtual_memory(), "psutil.virtual_memory"),
         (lambda: [math.sqrt(2), "a b".upper(), os.environ.get("HOME")], None),
     ],
 )

@@ -52,3 +52,15 @@ def test_nf4(card):
     rows = torch.ones(64, N, dtype=torch.bfloat16, device="cuda", requires_grad=True)
     torch.nn.functional.linear(rows, weight).sum().backward()
     assert rows.grad.shape == rows.shape
+
+
+def test_its_8_bit_optimizer_is_compiled_through_its_state(card, called):
+    optim = pytest.importorskip("torchao.optim")
+    weight = torch.nn.Parameter(torch.ones(N, 256, device="cuda"))
+    weight.grad, optimizer = torch.ones_like(weight), optim.AdamW8bit([weight])
+    optimizer.step()
+    card.sequence.clear()
+    torch.cuda.reset_peak_memory_stats()
+    optimizer.step()
+    assert not card.doubts and set(called()) == {"fused"} and len(called()) < 10
+    assert torch.cuda.max_memory_allocated() < torch.cuda.memory_allocated() + 4 * weight.nbytes

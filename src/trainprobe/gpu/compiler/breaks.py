@@ -16,10 +16,10 @@ import torch
 
 _ACTING = frozenset(
     ("logging", "warnings", "time", "datetime", "gc", "io", "posix", "nt", "json", "pickle",
-     "hashlib", "subprocess", "tqdm")
+     "hashlib", "subprocess", "tqdm", "psutil")
 )  # fmt: skip
 _ACTING_BUILTINS = ("print", "input", "breakpoint")
-_KNOWN_TO_DYNAMO = frozenset(("torch", "numpy", "trainprobe", *sys.stdlib_module_names))
+_KNOWN_TO_DYNAMO = _ACTING | {"torch", "numpy", "trainprobe", *sys.stdlib_module_names}
 
 
 @contextlib.contextmanager

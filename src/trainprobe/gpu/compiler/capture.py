@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 
 from trainprobe.gpu.compiler import breaks, tape
@@ -247,13 +247,25 @@ class _Functions(TorchFunctionMode):
         if needs_history or self._capture.is_skipped():
             with self._capture.outside():
                 return func(*args, **kwargs)
-        if kind := next(filter(None, map(_special_kind, tensors)), ""):
+        if kind := _special_kind(tensors):
             with self._capture.outside(f"it computes with {kind}", is_certain=False):
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
 
 
-def _special_kind(tensor: torch.Tensor) -> str:
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return f"a {type(tensor).__name__}"
-    return "" if tensor.layout == torch.strided else "a sparse tensor"
+def _special_kind(tensors: list[torch.Tensor]) -> str:
+    """The first that cannot be on the tape. Without gradients, a wrapper's parts can be."""
+    for tensor in tensors:
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            is_tracked = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+            if is_tracked or not _is_wrapper(tensor):
+                return f"a {type(tensor).__name__}"
+        elif tensor.layout != torch.strided:
+            return "a sparse tensor"
+    return ""
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    """torch's own, for sharded and jagged tensors, work out their shapes on fake tensors."""
+    is_torchs = type(tensor).__module__.startswith("torch.")
+    return is_traceable_wrapper_subclass(tensor) and not is_torchs
