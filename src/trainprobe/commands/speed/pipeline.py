@@ -53,6 +53,8 @@ def with_input(fit: Fit, activity: Activity, cpus: int | None) -> Fit:
     size = fit.global_batch_size or activity.batch_size
     if loader is None or not (fit.samples_per_second and size):
         return fit
+    if fit.generation and not activity.backwards:  # a step is then one token, not one batch
+        return fit
     step = size / fit.samples_per_second
     if not loader.workers:
         seconds = loader.wait

@@ -18,6 +18,7 @@ PLAIN = (type(None), bool, float, str, torch.dtype, torch.device)
 _CLOSED = (type, FunctionType, MethodType, ModuleType, torch.Tensor)
 _UNCHANGING = ("_parameters", "_trainprobe")
 _DEPTH = 24
+_TABLE = 4096  # entries, from which only the length is watched, as of a tokenizer's vocabulary
 
 
 class Seen(NamedTuple):
@@ -33,7 +34,7 @@ class Seen(NamedTuple):
 def parts(value: Any) -> Any:
     """The sequence or dictionary of what is in it, if anything is."""
     if isinstance(value, list | tuple | dict):
-        return value
+        return value if len(value) < _TABLE else None
     return None if isinstance(value, _CLOSED) else getattr(value, "__dict__", None)
 
 
@@ -66,6 +67,8 @@ def look(value: Any) -> Any:
     """What to remember of it. A container is only its identity, for it may hold tensors."""
     if type(value) is int or type(value) in PLAIN:
         return value
+    if isinstance(value, list | dict) and len(value) >= _TABLE:
+        return (type(value), id(value), len(value))
     if not isinstance(value, torch.Tensor) or not is_plain(value):
         return (type(value), id(value))
     buffer = buffer_of(value)

@@ -16,7 +16,7 @@ def ordinary(vocabulary: int) -> int:
     return vocabulary // 2
 
 
-def steer(logits: torch.Tensor) -> None:
+def steer(logits: torch.Tensor, exact: bool) -> None:
     """Noise would sooner or later choose the end of the sequence."""
     layout = Layout.of(logits)
     is_whole = logits.is_contiguous() and layout.nbytes == buffer_of(logits).nbytes
@@ -28,7 +28,7 @@ def steer(logits: torch.Tensor) -> None:
         and not values.is_exact(logits)
     ):
         buffer = buffer_of(logits)
-        buffer.node, buffer.index = values.known(_peaked(layout), exact=False), 0
+        buffer.node, buffer.index = values.known(_peaked(layout), exact=exact), 0
 
 
 @functools.lru_cache(maxsize=4)

@@ -58,6 +58,7 @@ class Decoder:
         self._runs: weakref.WeakKeyDictionary[nn.Module, _Run] = weakref.WeakKeyDictionary()
         self._prompted: Mark | None = None
         self._is_measuring, self._high = False, 0
+        self.is_drafting = False  # one model checks several of another's tokens at a time
         self.room = 0  # tokens that the loop is willing to pass over, after the next
         self.passed = 0  # and those that the latest call did
 
@@ -80,6 +81,8 @@ class Decoder:
         is_model = len(watcher.places.calls.names) == 1 and watcher.is_model_on_device
         if not is_model or torch.is_grad_enabled() or watcher.hooks.in_backward:
             return self._inner(call, module, args, kwargs)
+        if self.is_drafting:  # on noise they would never agree, and each draft would be in vain
+            return _steered(self._in_full(lambda: call(module, *args, **kwargs)), exact=True)
         run, shape = self._runs.get(module), _tokens_in(args, kwargs)
         if run is None or not _follows(run.shape, shape):
             run = self._runs[module] = _Run(self._prompted or _mark())
@@ -92,8 +95,7 @@ class Decoder:
         self._prompted = None
         self._count(run)
         output = self._step(run, [args, kwargs, module], lambda: call(module, *args, **kwargs))
-        if run.trend and (logits := first_tensor(output)) is not None and is_plain(logits):
-            tokens.steer(logits)
+        output = _steered(output) if run.trend else output
         run.returned = _mark()
         return output
 
@@ -149,6 +151,13 @@ class Decoder:
                 *sorted(kept, key=lambda each: each.sequences * each.tokens)[-1:],
                 run.record,
             ]
+
+
+def _steered(output: Any, exact: bool = False) -> Any:
+    """`exact` is for a choice that a stated assumption settles, and so is no guess."""
+    if (logits := first_tensor(output)) is not None and is_plain(logits):
+        tokens.steer(logits, exact)
+    return output
 
 
 def _tokens_in(args: Any, kwargs: Any) -> Any:

@@ -37,14 +37,18 @@ class Generate:
         if "num_new_tokens" in inspect.signature(getattr(mixin, _UPDATE)).parameters:
             replace(mixin, "_sample", functools.partial(self._sample, mixin))
             replace(mixin, _UPDATE, self._update)
+        if hasattr(mixin, "_assisted_decoding"):
+            replace(mixin, "_assisted_decoding", self._assisted)
         if hasattr(mixin, "_gather_beams"):
             mixin._gather_beams = staticmethod(_unknown(mixin._gather_beams))
             unfinished = _until_the_length(mixin._beam_search_has_unfinished_sequences)
             mixin._beam_search_has_unfinished_sequences = staticmethod(unfinished)
 
     def _generate(self, generate: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        if model.device.type == "cpu" or self._watcher.pacer.is_held:
+        if model.device.type == "cpu":
             return generate(model, *args, **kwargs)
+        if self._watcher.pacer.is_held:  # an assistant's, inside another
+            return _filled(generate(model, *args, **kwargs), model, args, kwargs)
         card.assume(ASSUMPTION)
         known, key = self._known.setdefault(model, {}), _signature(model, args, kwargs)
         if key in known and self._is_still_true(known[key][0]):
@@ -54,12 +58,7 @@ class Generate:
             output, work = self._in_full(lambda: generate(model, *args, **kwargs))
             if key and work.calls and _is_ids(output) and card.ledger.held - before < _SMALL:
                 known[key] = work, output.shape
-        if _is_ids(sequences := getattr(output, "sequences", output)):
-            given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs"))
-            prompt = None if model.config.is_encoder_decoder else next(filter(_is_ids, given), None)
-            config = getattr(model.config, "get_text_config", lambda: model.config)()
-            tokens.fill(sequences, prompt, config.vocab_size)
-        return output
+        return _filled(output, model, args, kwargs)
 
     def _in_full(self, generate: Callable[[], Any]) -> tuple[Any, Work]:
         pacer, guesses = self._watcher.pacer, set(card.guesses)
@@ -96,6 +95,14 @@ class Generate:
         finally:
             self._may_pass, self._decoder.room, self._decoder.passed = False, 0, 0
 
+    def _assisted(self, decode: Any, *args: Any, **kwargs: Any) -> Any:
+        card.assume("In assisted generation, every drafted token is taken to be accepted.")
+        self._decoder.is_drafting = True
+        try:
+            return decode(*args, **kwargs)
+        finally:
+            self._decoder.is_drafting = False
+
     def _update(self, update: Any, model: Any, outputs: Any, inputs: Any, **options: Any) -> Any:
         if self._decoder.passed:
             options["num_new_tokens"] = self._decoder.passed + 1
@@ -116,6 +123,15 @@ class Generate:
         values.forget(ids)  # or reading it would compute every choice so far
         lengths = type(criteria)(each for each in criteria if hasattr(each, "max_length"))
         return check(lengths, ids, *args, **kwargs)
+
+
+def _filled(output: Any, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if _is_ids(sequences := getattr(output, "sequences", output)):
+        given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs"))
+        prompt = None if model.config.is_encoder_decoder else next(filter(_is_ids, given), None)
+        config = getattr(model.config, "get_text_config", lambda: model.config)()
+        tokens.fill(sequences, prompt, config.vocab_size)
+    return output
 
 
 def _signature(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
