@@ -41,6 +41,30 @@ def test_quantised_lora_without_weights(tune, kind, each):
     assert result["phases"][0]["after_bytes"] == pytest.approx(expected, rel=0.03)
 
 
+TOO_LARGE = """
+    import tempfile, torch, transformers as hf
+
+    folder = tempfile.mkdtemp()
+    hf.LlamaConfig(num_hidden_layers=4, intermediate_size=1 << 18).save_pretrained(folder)
+    options = {{"device_map": "auto", "dtype": torch.float16, "quantization_config": {}}}
+    model = hf.AutoModelForCausalLM.from_pretrained(folder, **options)
+    model.generate(torch.ones(1, 8, dtype=torch.long).cuda(), max_new_tokens=2)
+"""
+
+
+@needs("bitsandbytes")
+def test_a_quantised_model_that_the_device_map_refuses_is_out_of_memory(fit, script):
+    program = script(TOO_LARGE.format("hf.BitsAndBytesConfig(load_in_4bit=True)"))
+    result, weights = fit(f"--no-weights --memory 6GiB {program}"), 4 * 3 * 4096 * (1 << 18) // 2
+    assert result["verdict"] == "oom" and result["needed_bytes"] > weights, result["reason"]
+    assert "refuses to load" in result["warnings"][0]
+
+
+def test_a_model_that_the_device_map_offloads_is_warned_of(fit, script):
+    result = fit(f"--no-weights {script(TOO_LARGE.format(None))}")
+    assert result["verdict"] == "fits" and "on the CPU or the disk" in result["warnings"][0]
+
+
 @needs("liger_kernel")
 def test_liger_with_flash_attention_on_padded_batches(tune):
     result = tune("--liger --attention flash_attention_2")
@@ -80,6 +104,18 @@ def test_a_machine_without_triton_is_warned_of(fit, script):
     """
     (warning,) = fit(str(Path(script(program)).resolve()))["warnings"]
     assert warning.startswith("Triton is not installed here, so trl") and "Linux" in warning
+
+
+def test_a_product_in_fp8(fit, script):
+    program = script("""
+        import torch
+        layer, scale = torch.nn.Linear(2048, 8).cuda(), torch.ones((), device="cuda")
+        left, right = (torch.ones(n, 512).cuda().to(torch.float8_e4m3fn) for n in (8192, 2048))
+        layer(torch._scaled_mm(left, right.t(), scale, scale, out_dtype=torch.float32))
+    """)
+    result = fit(str(program), gpu="h100")
+    assert result["verdict"] == "fits" and result["peak_allocated_bytes"] > 64 * MIB
+    assert fit(str(program), gpu="a10")["verdict"] == "unknown"
 
 
 @needs("sentence_transformers")

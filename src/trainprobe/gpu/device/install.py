@@ -26,6 +26,7 @@ from trainprobe.gpu.device.card import card
 from trainprobe.gpu.libraries.stand_ins import (
     bitsandbytes,
     deepspeed,
+    device_map,
     flash_attn,
     float8,
     hub_kernels,
@@ -57,5 +58,5 @@ def install(gpu: Gpu, memory: int | None = None, capped: bool = True, real: bool
     distributed.install()
     for part in (sparse, tooling):
         part.install()
-    for library in (triton, bitsandbytes, flash_attn, hub_kernels, deepspeed, float8):
+    for library in (triton, bitsandbytes, flash_attn, hub_kernels, deepspeed, float8, device_map):
         library.install()

@@ -151,6 +151,8 @@ def _supply(implementation: str) -> None:
     for name, function in known.items():
         if ("flash" in name or "distribution" in name) and hasattr(function, "cache_clear"):
             function.cache_clear()
+    if "_flash_attn_2_available" in known:  # up to 4.35
+        known["_flash_attn_2_available"] = True
     if "PACKAGE_DISTRIBUTION_MAPPING" in known:
         known["PACKAGE_DISTRIBUTION_MAPPING"].update(importlib.metadata.packages_distributions())
 
