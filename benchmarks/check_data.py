@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from trainprobe.runner.runner import Runner
-from trainprobe.worker.pace.feed import cores
+from trainprobe.worker.processes import cores
 from trainprobe.worker.tasks.check.whole_run.survey import survey
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))

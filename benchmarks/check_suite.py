@@ -10,6 +10,9 @@ import os
 import sys
 import tempfile
 import time
+from collections import Counter
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import trainprobe
@@ -18,8 +21,10 @@ from trainprobe.runner.runner import Runner
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
 
+import check_projects  # noqa: E402
 import check_spellings  # noqa: E402
 from check_cases import FAULTS, HEALTHY  # noqa: E402
+from check_spellings import NEW  # noqa: E402
 
 
 def count_right(runner, cases, seeds):
@@ -40,14 +45,27 @@ def faults(runner, options):
 
 
 def healthy(runner, options):
-    right, runs = count_right(runner, HEALTHY, range(options.seeds)), len(HEALTHY) * options.seeds
+    """Each runs the checks that it is about, and the three of the whole run, which may skip."""
+    right, runs, skips = 0, len(HEALTHY) * options.seeds, Counter()
+    for seed, (name, case) in product(range(options.seeds), HEALTHY.items()):
+        only = case.asked.get("only")
+        result = case.run(runner, Path.cwd(), seed, only=f"{only},{NEW}" if only else ())
+        undecided = [c.name for c in result.checks if c.name in NEW and c.status == "skip"]
+        skips.update(f"{check} on {name}" for check in undecided)
+        if complaint := replace(case, skips=(*case.skips, *undecided)).complaint(result):
+            print(f"{name}, seed {seed}: {complaint}", flush=True)
+        right += not complaint
     print(f"healthy runs that pass: {right} of {runs} (target: all, at least 8 programs x 5 seeds)")
+    print(f"checks of the whole run that could not decide: {dict(skips)}")
     return right == runs
 
 
 def spellings(runner, options):
     met = True
-    for what, cases in (("faults", check_spellings.FAULTS), ("healthy", check_spellings.HEALTHY)):
+    for what, cases in (
+        ("faults", check_spellings.FAULTS | check_projects.FAULTS),
+        ("healthy", check_spellings.HEALTHY | check_projects.HEALTHY),
+    ):
         right = count_right(runner, cases, [0])
         print(f"data, program and learning, {what} right: {right} of {len(cases)} (target: all)")
         met &= right == len(cases)

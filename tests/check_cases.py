@@ -21,11 +21,16 @@ class Case:
     asked: dict = field(default_factory=dict)
 
     def write(self, folder):
-        source = (SCRIPTS / f"{self.script}.py").read_text()
+        """A script that is a folder has a train.py, and the modules that it imports."""
+        files = {path.name: path for path in sorted((SCRIPTS / self.script).glob("*.py"))}
+        files = files or {"train.py": SCRIPTS / f"{self.script}.py"}
+        sources = {name: path.read_text() for name, path in files.items()}
         for old, new in self.edits:
-            assert old in source, old
-            source = source.replace(old, new, 1)
-        (folder / "train.py").write_text(source)
+            name = next((name for name, source in sources.items() if old in source), None)
+            assert name, old
+            sources[name] = sources[name].replace(old, new, 1)
+        for name, source in sources.items():
+            (folder / name).write_text(source)
         return folder / "train.py"
 
     def run(self, runner, folder, seed=0, **asked):

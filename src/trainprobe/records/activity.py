@@ -194,6 +194,7 @@ class Activity:
     broadcasts: dict[str, list[bytes]] = field(default_factory=dict)  # for World.broadcasts
     decodings: list[Decoding] = field(default_factory=list)  # the longest, and the latest
     guesses: list[Guess] = field(default_factory=list)
+    has_read_guesses: bool = False  # made-up numbers reached the host, if only to be printed
     compiled_calls: int = 0  # operators in the graphs that torch.compile would build
     uncompiled: list[str] = field(default_factory=list)  # compiled code that ran eagerly, and why
     estimated_bytes: int = 0  # the most held at once in sizes that CUDA's libraries keep private

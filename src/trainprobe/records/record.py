@@ -40,6 +40,7 @@ class Record(Generic[Findings]):
     whole_traceback: str = ""  # with our frames, for --verbose
     status: int | None = None  # that the program exited with
     is_our_bug: bool = False  # what was raised is trainprobe's fault, not the program's
+    is_about_values: bool = False  # with other numbers, it might not have been raised
 
 
 def activity_of(record: Record) -> Activity:

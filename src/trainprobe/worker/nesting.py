@@ -4,12 +4,14 @@ torch's pytree would stop at what is not registered with it, such as a tokenizer
 """
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 _DEPTH = 12  # a checkpoint or a configuration may contain itself
+_INDEX = re.compile(r"\.\d+")
 
 IsLeaf = Callable[[Any], bool]
 
@@ -27,6 +29,11 @@ def leaves(
         yield path, value
     for key, item in items or ():
         yield from leaves(item, is_leaf, f"{path}.{key}" if path else str(key), depth - 1)
+
+
+def field_of(path: str) -> str:
+    """A batch's outermost list holds fields. Those inside it hold samples of one field."""
+    return _INDEX.sub("", path)
 
 
 def tensors(value: Any) -> dict[str, torch.Tensor]:

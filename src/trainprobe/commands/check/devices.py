@@ -89,6 +89,12 @@ def named_devices(target: Target) -> set[str]:
     return found
 
 
+def asks_for_an_accelerator(target: Target) -> bool:
+    """Whether the program takes whichever one there is, without naming it."""
+    nodes = (node for tree in _own_trees(target) for node in ast.walk(tree))
+    return any(getattr(node, "attr", "") == "current_accelerator" for node in nodes)
+
+
 def virtual(trial: Trial[Any], disguise: str) -> Trial:
     card = find_gpus(_CARD)[0]
     return replace(trial, gpu=card, device=None, capped=False, disguise=disguise)

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from trainprobe.commands.check import devices
 from trainprobe.records.check_trials import Follow, Followed, Train, Trained
 from trainprobe.records.record import Record
+from trainprobe.records.site import Site
 from trainprobe.records.trial import Pace, Trial
 from trainprobe.runner.runner import Runner
 
 _EFFORT = {True: 0.4, False: 0.6}  # of `fit`'s time, by whether there is a loader to read too
-_SLOW_STEP = 0.25  # seconds on the CPU, from which a virtual GPU is worth its start
+_SLOW_STEP = 0.04  # seconds on the CPU, from which a virtual GPU is worth its start
 _ABOUT_DATA = ("data", "data_faults", "data_warnings", "unread", "untried")
 _LONGER_SECONDS = 45.0  # for a schedule that seems to be going wrong
 _EXACT_SECONDS = 30.0
@@ -42,12 +43,11 @@ def follow(runner: Runner, first: Trial[Train], trained: Trained, to_the_end: bo
     pace = Pace() if first.options.thorough else Pace(_EFFORT[trained.has_loader])
     trial = replace(first.doing(task), values="fast", pace=pace if to_the_end else pace.quick())
     step = next((probe.step_seconds or probe.warmup_seconds for probe in trained.result.probes), 0)
-    if to_the_end and trial.device == "cpu" and trained.picks_device and (step or 0) > _SLOW_STEP:
-        moved = devices.virtual(trial, "cuda").doing(task)
-        ending = Ending(runner.run(moved, why="to take it to its end on a virtual GPU"))
-        if ending.record.ending in ("finished", "stopped") and ending.found.activity.updates:
-            return ending
-    ending = Ending(runner.run(trial, why="to take it to its end"))
+    is_slow = to_the_end and trial.device == "cpu" and (step or 0) > _SLOW_STEP
+    if is_slow and (trained.picks_device or devices.asks_for_an_accelerator(trial.target)):
+        trial, ending = _on_a_virtual_gpu(runner, trial)
+    else:
+        ending = Ending(runner.run(trial, why="to take it to its end"))
     if ending.found.activity.is_surprised:
         trial = _careful(trial, ending.found)
         ending = Ending(runner.run(trial, why="to take it to its end with fewer calls skipped"))
@@ -62,6 +62,15 @@ def follow(runner: Runner, first: Trial[Train], trained: Trained, to_the_end: bo
     return _settled(runner, trial, ending, step or 0) if ending.doubt else ending
 
 
+def _on_a_virtual_gpu(runner: Runner, trial: Trial[Follow]) -> tuple[Trial[Follow], Ending]:
+    """A crash there counts only if the CPU, where the first run got through, has it too."""
+    moved = devices.virtual(trial, "cuda").doing(trial.task)
+    ending = Ending(runner.run(moved, why="to take it to its end on a virtual GPU"))
+    if ending.record.ending in ("finished", "stopped") and ending.found.activity.updates:
+        return moved, ending
+    return trial, Ending(runner.run(trial, why="to take it to its end"))
+
+
 def _doubted(runner: Runner, trial: Trial[Follow], ending: Ending, passed: int) -> Ending:
     """`passed` is how many updates the program has made with real values."""
     record, found = ending.record, ending.found
@@ -70,15 +79,20 @@ def _doubted(runner: Runner, trial: Trial[Follow], ending: Ending, passed: int) 
         return ending
     if crash.is_certain or not (activity.shortened or trial.gpu or crash.fed):
         return replace(ending, is_crash=True)
-    again = _rerun(runner, _otherwise(trial, found), ending, "to see whether it fails another way")
+    otherwise = _otherwise(trial, found)
+    again = _rerun(runner, otherwise, ending, "to see whether it fails another way")
     other = again.found.crash
     if other is None or other[:2] != crash[:2]:
         if crash.fed and crash.kind != "test":
             fault = f"{record.detail.rstrip('.')}, when given the batch with {crash.fed}."
             return replace(ending, is_crash=True, data_fault=f"{fault} Mend or drop that sample.")
-        return again if other is None else replace(again, doubt=_perhaps(again.record))
+        if other is not None:
+            return replace(again, doubt=_perhaps(again.record))
+        # Without our push, a counter may not have got as far as the line that failed.
+        is_unreached = not otherwise.pace.advances and _unrun(again.found) - _unrun(found)
+        return replace(ending, doubt=_perhaps(record)) if is_unreached else again
     is_disproved = activity.position.step < passed and not activity.shortened
-    if is_disproved or all(_rests_on_a_shortcut(trial, each) for each in (found, again.found)):
+    if is_disproved or all(_rests_on_a_shortcut(each) for each in (found, again.found)):
         return replace(ending, doubt=_perhaps(record))
     return replace(ending, is_crash=True)
 
@@ -114,23 +128,28 @@ def _otherwise(trial: Trial[Follow], found: Followed) -> Trial[Follow]:
         return _careful(trial, found)
     # Whole evaluations take long, and matter only to an error that may be about their size.
     patient = found.crash.kind != "other" or bool(re.search(r"\d\d", found.crash.message))
-    return replace(trial, pace=replace(trial.pace, effort=trial.pace.effort / 4, patient=patient))
+    # A counter that was taken along no longer agrees with the lists that thinning left short.
+    may_disagree = found.activity.has_advanced and found.crash.kind in ("test", "count")
+    advances = not may_disagree or bool(found.crash.fed)
+    pace = replace(trial.pace, effort=trial.pace.effort / 4, patient=patient, advances=advances)
+    return replace(trial, pace=pace)
+
+
+def _unrun(found: Followed) -> set[Site]:
+    return {branch.site for branch in found.activity.branches}
 
 
 def _careful(trial: Trial[Follow], found: Followed) -> Trial[Follow]:
     return replace(trial, pace=trial.pace.careful(found.activity.updates))
 
 
-def _rests_on_a_shortcut(trial: Trial[Follow], found: Followed) -> bool:
+def _rests_on_a_shortcut(found: Followed) -> bool:
     """Whether thinning or made-up values would cause the same error in any run."""
     assert found.crash is not None
     activity, kind = found.activity, found.crash.kind
-    # A score that is worked out on the host from made-up outputs leaves no guess on record.
-    has_guessed = bool(activity.guesses or (kind == "test" and trial.gpu))
-    if kind == "absence":  # what a line that never ran would have made
-        unrun = [branch for branch in activity.branches if activity.shortened or branch.is_guessed]
-        return bool(unrun)
-    return kind != "other" and (activity.shortened or has_guessed)
+    if kind == "other" or not (activity.shortened or activity.has_read_guesses):
+        return False
+    return kind != "absence" or bool(activity.branches)  # a line that never ran may have made it
 
 
 def _perhaps(record: Record[Followed]) -> str:

@@ -84,7 +84,8 @@ def _obstacle(record: Record) -> str:
     activity: Activity | None = record.findings
     if record.ending not in ("finished", "stopped") or activity is None:
         failed = record.ending in ("raised", "exited") and not record.is_our_bug
-        guessed = failed and activity and activity.guesses
+        seen = activity_of(record)
+        guessed = failed and (seen.guesses or (seen.has_read_guesses and record.is_about_values))
         hint = " It had read values that were only guessed; try --values real." if guessed else ""
         return record.detail + hint
     if not any(span.end.peak_allocated for span in activity.spans):

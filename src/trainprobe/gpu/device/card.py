@@ -55,6 +55,7 @@ class Card:
         self.taken = 0
         self.clock = Progress(self.operators, gpu)
         self.guesses: dict[Guess, None] = {}
+        self.has_given_guesses = False  # to the host
         self.assumptions: dict[str, None] = {}
         self.warnings: dict[str, None] = {}
         self.refusals: list[str] = []

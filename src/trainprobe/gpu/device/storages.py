@@ -66,6 +66,7 @@ def _download(storage: Any) -> Any:
     data = as_bytes(storage)
     if card.real or (values.is_exact(data) and values.is_cheap(data)):
         return data.cpu().untyped_storage()
+    card.has_given_guesses = True
     return host.hollow(storage.nbytes())
 
 

@@ -51,6 +51,7 @@ def to_copy(
     if source.is_cpu:
         return copy(new_tensor(new), source, non_blocking)
     if source.numel() > values.CHEAP and _is_unknown(source):  # weights being saved, most likely
+        card.has_given_guesses = True
         _note("download", source, waits=not non_blocking)
         return host.view(host.hollow(new.nbytes), new.dtype, new.shape, new.stride, 0)
     target = torch.empty_strided(new.shape, new.stride, dtype=new.dtype, device="cpu")
@@ -135,10 +136,13 @@ def _is_unknown(tensor: torch.Tensor) -> bool:
 
 def _download(tensor: torch.Tensor) -> torch.Tensor:
     if _is_unknown(tensor) and not (values.is_exact(tensor) and tensor.numel() <= values.CHEAP):
+        card.has_given_guesses = True
         storage = plausible.storage(tensor.nbytes, tensor.dtype)
         flat = host.view(storage, tensor.dtype, (tensor.numel(),), (1,), 0)
         return flat.view(tensor.shape)
-    return values.read(tensor)[0]
+    found, is_exact = values.read(tensor)
+    card.has_given_guesses |= not is_exact
+    return found
 
 
 def _note(direction: str, tensor: torch.Tensor, waits: bool) -> None:

@@ -93,6 +93,7 @@ class Simulated(Device):
         activity.operators = card.operators
         activity.backend = backend_switches()
         activity.guesses, activity.estimated_bytes = list(card.guesses), card.estimated_bytes
+        activity.has_read_guesses = card.has_given_guesses or bool(card.guesses)
         activity.warnings += [*card.warnings, *limits.card_warnings()]
         activity.cards = [_use(ledger) for ledger in card.ledgers if card.is_several]
         activity.compiled_calls, activity.uncompiled = compiled_calls(), list(card.doubts)

@@ -3,6 +3,7 @@
 import dis
 import traceback
 from collections.abc import Iterator
+from types import TracebackType
 from typing import Any
 
 from trainprobe.errors import Bug, UsageError
@@ -38,15 +39,31 @@ def failure(error: BaseException) -> Record[Any]:
     return Record("raised", detail, "".join(traceback.format_exception(error)), is_our_bug=True)
 
 
-def _failed_in_our_code(error: BaseException) -> bool:
+def is_about_values(error: BaseException) -> bool:
+    """Whether the same line could have got through with other numbers, such as real scores."""
+    return isinstance(error, ArithmeticError | LookupError | ValueError | AssertionError)
+
+
+def failed_step(error: BaseException) -> str:
+    """The name of the instruction that raised it, in its innermost frame of Python."""
+    if (last := _innermost(error)) is None:
+        return ""
+    steps = dis.get_instructions(last.tb_frame.f_code)
+    return [step.opname for step in steps if step.offset <= last.tb_lasti][-1]
+
+
+def _innermost(error: BaseException) -> TracebackType | None:
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
+    return last
+
+
+def _failed_in_our_code(error: BaseException) -> bool:
+    last = _innermost(error)
     if last is None or not is_own_file(last.tb_frame.f_code.co_filename):
         return False
     # torch's own errors also come through the operators that we apply to its tensors.
     if not isinstance(error, Exception) or isinstance(error, RuntimeError | OSError):
         return False
-    steps = dis.get_instructions(last.tb_frame.f_code)
-    failed = [step.opname for step in steps if step.offset <= last.tb_lasti][-1]
-    return not failed.startswith(_ON_ITS_BEHALF)
+    return not failed_step(error).startswith(_ON_ITS_BEHALF)

@@ -22,7 +22,7 @@ from trainprobe.errors import UsageError
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target
 from trainprobe.worker.launch import handover, magics, platforms
-from trainprobe.worker.launch.blame import causes, failure, our_bug
+from trainprobe.worker.launch.blame import causes, failure, is_about_values, our_bug
 from trainprobe.worker.launch.frames import format_traceback, is_own_file
 from trainprobe.worker.launch.imports import (
     Transform,
@@ -56,6 +56,7 @@ class Outcome:
         if bug := our_bug(self.error):
             return failure(bug)
         record: Record[Any] = Record(self.ending, self.detail, self.traceback)
+        record.is_about_values = is_about_values(self.error)
         if self.ending == "exited":
             record.status = _status(self.error)
         else:

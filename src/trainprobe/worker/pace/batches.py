@@ -1,25 +1,22 @@
 """The shapes of batches, and the search for the largest."""
 
 import math
-import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from trainprobe.worker.nesting import leaves
+from trainprobe.worker.nesting import field_of, leaves
 
 Shapes = list[tuple[str, tuple[int, ...]]]  # each tensor's place in the batch, and its shape
 
 _KEPT = 4
-_SAMPLE = re.compile(r"\.\d+")
 
 
 def shapes(batch: Any) -> Shapes:
     found: Shapes = []
     for path, leaf in leaves(batch, _is_row):
-        # The outermost list holds fields. Those inside it hold samples, which count as one place.
-        place = _SAMPLE.sub(".", path)
+        place = field_of(path)
         if isinstance(shape := getattr(leaf, "shape", None), tuple):
             found.append((place, tuple(shape)))
         elif _is_row(leaf):

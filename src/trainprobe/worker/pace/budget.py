@@ -3,7 +3,7 @@
 import time
 
 _wall, _cpu = time.perf_counter, time.process_time  # the real ones
-_PATIENCE = 3  # times the limit, for a run that waits or shares its core
+PATIENCE = 3  # times the limit, for a run that waits or shares its core
 
 
 class Budget:
@@ -12,7 +12,7 @@ class Budget:
     def __init__(self, limit: float, waits: bool = False) -> None:
         """`waits` says that other processes do the work."""
         self.limit = limit
-        self._patience = 1 if waits else _PATIENCE
+        self._patience = 1 if waits else PATIENCE
         self._began: tuple[float, float] | None = None
 
     def start(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from trainprobe.records.checks import Check, Status
+from trainprobe.records.checks import Check
 from trainprobe.records.wording import count
 from trainprobe.worker.tasks.check import census
 from trainprobe.worker.tasks.check.histories import Histories
@@ -34,7 +34,9 @@ def train_on_one_batch(
 ) -> tuple[Check, list[float]]:
     """`watched` are the losses of the program's own steps. The weights are put back afterwards."""
     if not tape.is_whole:
-        return _said("skip", "Its loss cannot be computed again, to train on one batch."), []
+        return Check(
+            "learning", "skip", "Its loss cannot be computed again, to train on one batch."
+        ), []
     weights = [history.weight for history in histories.all.values() if history.reached]
     optimizers = tape.optimizers or [torch.optim.Adam(weights, _CHEAP_RATE)] * bool(weights)
     try:
@@ -45,7 +47,7 @@ def train_on_one_batch(
             with _restoring(histories):
                 gentler = _train(tape, optimizers, histories, 0.1, seconds)
     except Exception as error:
-        return _said("skip", f"Training on one batch raised {brief(error)}."), []
+        return Check("learning", "skip", f"Training on one batch raised {brief(error)}."), []
     return _judge(losses, gentler, watched, len(histories.optimizers) == 1), losses
 
 
@@ -54,21 +56,24 @@ def _judge(losses: list[float], gentler: list[float], watched: list[float], alon
         rose = f"The loss rose from {watched[0]:.4g} to {watched[-1]:.4g}"
         rose += f" in {count(len(watched), 'update')}"
         if _climbs(losses) and _climbs(gentler):
-            return _said(
+            return Check(
+                "learning",
                 "fail",
                 f"{rose}, and it rises on one fixed batch too, even at a tenth of the rate. Lower "
                 "the learning rate, and look at the sign of the loss and at the optimizer.",
             )
         if not _falls(losses):
-            return _said("skip", f"{rose}. The learning rate may be too high.")
+            return Check("learning", "skip", f"{rose}. The learning rate may be too high.")
     for tried, rate in ((losses, ""), (gentler, ", at a tenth of the rate")):
         if _falls(tried):
             steps = count(tried.index(min(tried)), "step")
             fell = f"fell from {tried[0]:.5g} to {min(tried):.5g} in {steps}{rate}"
-            return _said("pass", f"On one fixed batch the loss {fell}.")
+            return Check("learning", "pass", f"On one fixed batch the loss {fell}.")
     steps = count(max(len(losses) - 1, 0), "step")
-    return _said(
-        "skip", f"On one fixed batch the loss did not fall in {steps}, which proves nothing."
+    return Check(
+        "learning",
+        "skip",
+        f"On one fixed batch the loss did not fall in {steps}, which proves nothing.",
     )
 
 
@@ -134,7 +139,3 @@ def _diverges(losses: list[float]) -> bool:
     if len(losses) < _CONVINCING or losses[0] <= 0:
         return False
     return statistics.median(losses[-len(losses) // 4 :]) > _DIVERGED * losses[0]
-
-
-def _said(status: Status, detail: str) -> Check:
-    return Check("learning", status, detail)

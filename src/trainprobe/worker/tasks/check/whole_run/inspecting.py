@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import pickle
-import re
 import time
 import zlib
 from array import array
@@ -15,9 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
-from trainprobe.worker.nesting import leaves
+from trainprobe.worker.nesting import field_of, leaves
 
-_SAMPLE = re.compile(r"\.\d+")
 _ENDS = 2  # values at each end of a field's range, since the outermost may be an ignored label
 _COLUMNS = 40  # in a table whose columns may each have an embedding of their own
 _FORMS = 3
@@ -65,7 +63,7 @@ class Seen:
 
     samples: int
     worker: int
-    cpu_seconds: float = 0.0  # that its process has used so far
+    cpu_seconds: float = 0.0  # that its worker has used so far
     digests: bytes = b""  # eight for each sample
     unusual: list[Unusual] = field(default_factory=list)
     flawed: list[str] = field(default_factory=list)  # the fields that are not finite
@@ -88,7 +86,7 @@ class Inspector:
             found = [whole, *(Seen(0, whole.worker) for _ in parts[1:])]
         else:
             found = [self._look(self._collated(part)) for part in parts or [samples]]
-        found[0].cpu_seconds = _cpu()
+        found[0].cpu_seconds = _cpu() if get_worker_info() else 0.0
         return found
 
     def _all_at_once(self, samples: Any) -> Seen | None:
@@ -179,8 +177,7 @@ def _fields(batch: Any) -> Iterator[tuple[str, torch.Tensor]]:
             continue
         is_plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
         if is_plain and tensor.numel():
-            # The outermost list holds fields. Those inside it hold samples, which are one field.
-            yield _SAMPLE.sub("", path), torch.atleast_1d(tensor.detach().cpu())
+            yield field_of(path), torch.atleast_1d(tensor.detach().cpu())
 
 
 def _is_array(value: Any) -> bool:

@@ -19,15 +19,17 @@ from trainprobe.records.wording import count, listed
 from trainprobe.worker.observe import current
 from trainprobe.worker.observe.watcher import Watcher
 from trainprobe.worker.pace.batches import length_of
+from trainprobe.worker.pace.budget import PATIENCE
 from trainprobe.worker.processes import cores
 from trainprobe.worker.tasks.check.whole_run.apart import apart
-from trainprobe.worker.tasks.check.whole_run.survey import GRACE, PATIENCE, Survey, Suspect, survey
+from trainprobe.worker.tasks.check.whole_run.survey import GRACE, Survey, Suspect, survey
 
 _MOST_LOADERS = 12
 _STARTING = 8.0  # seconds, for workers and for a first batch that is slow
 _LEAST = 0.15  # of the time for one loader, once that for all of them is spent
 _ALWAYS_RUN = 8  # batches; no loader is thinned to fewer
 _COMMON = 0.5  # of the batches
+_UNLABELLED = (255, -1)  # by custom; with no loss to refuse them, nothing shows that they are wrong
 _now = time.perf_counter  # the real one
 
 
@@ -115,7 +117,7 @@ class Loaders:
     def unknown_labels(self, low: int, high: int, classes: int, ignored: int) -> list[str]:
         """Labels of a validation that computes no loss, given those that the training's was given.
 
-        Several unknown ones are the identities of a retrieval task, and 255 and -1 are masks.
+        Several unknown ones are the identities of a retrieval task.
         """
         surveys = [(each, each.survey) for each in self.sources.values() if each.survey]
         fields = {
@@ -129,7 +131,7 @@ class Loaders:
             for name in fields if source.role == "validation" else ():
                 ends = found.ends.get(name, [])
                 outside = {end for end in ends if not 0 <= end < classes} - {ignored, low, high}
-                if len(outside) == 1 < len(ends) and (label := outside.pop()) not in (255, -1):
+                if len(outside) == 1 < len(ends) and (label := outside.pop()) not in _UNLABELLED:
                     faults.append(
                         f"The label {label} in {found.names[name, label]} of {source} is outside "
                         f"the 0 to {classes - 1:,} that the model is trained for. Mend the label."

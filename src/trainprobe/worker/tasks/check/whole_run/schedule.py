@@ -4,7 +4,7 @@ from bisect import bisect_right
 from dataclasses import replace
 from itertools import pairwise
 
-from trainprobe.records.checks import Check, Rates, Status
+from trainprobe.records.checks import Check, Rates
 from trainprobe.records.wording import count
 from trainprobe.worker.tasks.check.whole_run.heading import steps_to_see
 from trainprobe.worker.tasks.check.whole_run.rates import Curve
@@ -25,25 +25,29 @@ def judge(curve: Curve, steps: int | None, is_guessed: bool) -> Check:
     curve = _without_false_start(curve)
     whole = max(steps or 0, curve.end)
     if is_guessed and len(curve.points) > 1 and (curve.follows_scores or _changes_rarely(curve)):
-        return _said("pass", "The learning rate may follow scores, so its course was not judged.")
+        return Check(
+            "learning", "pass", "The learning rate may follow scores, so its course was not judged."
+        )
     fault = _past_its_end(curve, whole)
     if whole >= _SHORT:
         fault = fault or _dies(curve, whole) or _stays_cold(curve, steps)
     if fault:
-        return _said("fail", fault)
+        return Check("learning", "fail", fault)
     if _is_rising(curve) and not (curve.is_known and steps):
-        return _said(
+        return Check(
+            "learning",
             "skip",
             f"The learning rate was still rising after {count(curve.exact_until, 'update')}, and "
             "the rest of its course is not known. --thorough follows it to the end.",
         )
     if steps_to_see(curve, steps):
-        return _said(
+        return Check(
+            "learning",
             "skip",
             f"{_course(curve)} At that pace its schedule would end well before the run's "
             f"{count(whole, 'update')}. --thorough shows what it does then.",
         )
-    return _said("pass", _course(curve))
+    return Check("learning", "pass", _course(curve))
 
 
 def _without_false_start(curve: Curve) -> Curve:
@@ -207,7 +211,3 @@ def _pace(curve: Curve) -> str:
         return ""
     every = "every update" if round(curve.gap) == 1 else f"every {curve.gap:,.0f} updates"
     return f" It is stepped at {curve.site}, after {every}."
-
-
-def _said(status: Status, detail: str) -> Check:
-    return Check("learning", status, detail)

@@ -12,12 +12,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainprobe.records.wording import count
 from trainprobe.worker.pace.batches import length_of
+from trainprobe.worker.pace.budget import Budget
 from trainprobe.worker.tasks.check.whole_run import workers
 from trainprobe.worker.tasks.check.whole_run.batching import Batching, origin
 from trainprobe.worker.tasks.check.whole_run.inspecting import Inspector, Records, Seen
 
 GRACE = 1.5  # times the limit, for data that would be finished by then
-PATIENCE = 3  # times the limit, for data that is slow to arrive
 _FEW = 8  # batches, which are not worth starting workers for
 _MOST_FED = 24
 _TASK = 0.05  # seconds
@@ -62,16 +62,9 @@ def survey(loader: DataLoader[Any], seconds: float, cores: int) -> Survey:
     return found
 
 
-class _Effort:
-    """Seconds of the busiest process, so that a busy machine reads as much, only later."""
-
-    def __init__(self, processes: int) -> None:
-        self._began, self._before = _now(), 0.0 if processes else time.process_time()
-        self._cpu = 0.0
-
-    def after(self, seen: Seen) -> float:
-        self._cpu = max(self._cpu, seen.cpu_seconds - self._before)
-        return max(self._cpu, (_now() - self._began) / PATIENCE)
+def _spent(budget: Budget, seen: Seen) -> float:
+    """Seconds of the busiest process, which may be the worker that read this batch."""
+    return max(budget.seconds(), seen.cpu_seconds)
 
 
 class _Holder(NamedTuple):
@@ -120,14 +113,15 @@ class _Indexed:
         asked: deque[list[int]] = deque()
         tasks, self._together = self._tasks(iter(numbers), asked), 1
         inspector = Inspector(self._loader.collate_fn, batching.size, keeps)
-        effort = _Effort(processes)
+        budget = Budget(self._seconds)
+        budget.start()
         try:
             with workers.read(self._loader, inspector, processes, tasks) as batches:
                 for seens in batches:
                     for number, seen in zip(asked.popleft(), seens, strict=True):
                         _note(found, records, seen, number)
                         found.read += batching.length(number)
-                    if not keeps and not self._pace(found.batches, effort.after(seens[0])):
+                    if not keeps and not self._pace(found.batches, _spent(budget, seens[0])):
                         break
         except Exception as error:
             found.error = workers.described(error)
@@ -193,7 +187,8 @@ class _Indexed:
 def _read_stream(loader: DataLoader[Any], seconds: float) -> Survey:
     found, records, firsts = Survey(), Records(), dict[int, list[bytes]]()
     inspector = Inspector(loader.collate_fn, None, keeps=True)
-    effort = _Effort(loader.num_workers)
+    budget = Budget(seconds)
+    budget.start()
     try:
         with workers.read(loader, inspector, loader.num_workers, None) as batches:
             for (seen,) in batches:
@@ -201,7 +196,7 @@ def _read_stream(loader: DataLoader[Any], seconds: float) -> Survey:
                 found.read += seen.samples
                 if len(own := firsts.setdefault(seen.worker, [])) < workers.COMPARED:
                     own.append(seen.digests)
-                if effort.after(seen) > seconds:
+                if _spent(budget, seen) > seconds:
                     found.samples = length_of(loader.dataset)
                     break
             else:
