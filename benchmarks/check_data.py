@@ -1,6 +1,7 @@
 """How fast `check` reads data, what that costs in memory, and what the whole-run checks add.
 
 python benchmarks/check_data.py [rate] [memory] [added]
+python benchmarks/check_data.py --target "train.py --lr 0.1"
 
 Times are processor seconds of all the processes involved, so that a busy machine changes little.
 """
@@ -11,6 +12,7 @@ import resource
 import sys
 import tempfile
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
+from trainprobe import check
 from trainprobe.runner.runner import Runner
 from trainprobe.worker.processes import cores
 from trainprobe.worker.tasks.check.whole_run.survey import survey
@@ -28,6 +31,7 @@ from trainprobe.worker.tasks.check.whole_run.survey import survey
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 from check_spellings import CUDA, HAND_MADE, LONG, NEW, healthy
+from sharing import Sharing
 
 
 class Photos(Dataset):
@@ -95,26 +99,36 @@ def memory():
     report("memory for each further sample", f"{each:.1f} B", "one digest", each < 10)
 
 
-def added():
+def added_to(name, run):
     """Against ten updates without them. A first run starts the server."""
+    marks = []
+    for only in ("finite", "finite", f"finite,{NEW}"):
+        result = run(only=only, steps=10)
+        processes = psutil.Process().children(recursive=True)
+        marks.append(sum(sum(process.cpu_times()[:4]) for process in processes))
+    used = (marks[2] - marks[1]) - (marks[1] - marks[0])
+    report(f"added to {name[:48]}", f"{used:.1f} s", "under 20 s", used < 20)
+    print(*(f"  {each.name}: {each.status}" for each in result.checks if each.name in NEW))
+
+
+def added():
     with tempfile.TemporaryDirectory() as folder, Runner() as runner:
         for name, case in {
             "120,000 updates on the CPU": healthy(LONG),
             "120,000 updates on a virtual GPU": healthy(CUDA, LONG),
             "the same, in hand-made batches": healthy(CUDA, LONG, *HAND_MADE),
         }.items():
-            marks = []
-            for only in ("finite", "finite", f"finite,{NEW}"):
-                case.run(runner, Path(folder), only=only, steps=10)
-                servers = psutil.Process().children()
-                marks.append(sum(sum(server.cpu_times()[:4]) for server in servers))
-            used = (marks[2] - marks[1]) - (marks[1] - marks[0])
-            report(f"added to {name}", f"{used:.1f} s", "under 20 s", used < 20)
+            added_to(name, partial(case.run, runner, Path(folder)))
 
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (rate, memory, added)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
-    for chosen in parser.parse_args().parts:
+    parser.add_argument("--target", help="measure only what the checks add to this program")
+    options = parser.parse_args()
+    if options.target:
+        with Runner() as shared:
+            added_to(options.target, partial(check, options.target, _caller=Sharing(shared)))
+    for chosen in () if options.target else options.parts:
         parts[chosen]()

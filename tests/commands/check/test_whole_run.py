@@ -1,9 +1,12 @@
 """`data`, `program` and `learning`. The benchmark runs every spelling, and these tests a few."""
 
+import check_projects
 import pytest
 from check_cases import CUDA, Case, after
 from check_spellings import DATA, FAULTS, HEALTHY, ITEM, NEW, STREAM, WORKERS, healthy
+from sharing import Sharing
 
+from trainprobe import fit
 from trainprobe.commands.check.description import CheckResult
 from trainprobe.records.checks import Check
 
@@ -26,6 +29,7 @@ def run(runner, tmp_path, monkeypatch):
         "infinity in the validation",
         "last batch of one",
         "save into no folder",
+        "validation that calls numpy on the GPU",
         "step decay for each batch",
         "cosine by hand past its end",
         "warm-up stepped for each epoch",
@@ -59,6 +63,46 @@ def test_look_alike(run, name):
     result = run(HEALTHY[name], steps=12)
     assert not (complaint := HEALTHY[name].complaint(result)), complaint
     assert result.exit_status == 0
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "project: name misspelt after a rare branch",
+        "project: one value too many",
+        "project: the fiftieth sure answer",
+        "project: fifty sure answers, after a long run",
+        "project: a list that keeps up with the counter",
+    ],
+)
+def test_whose_crash_it_is(run, name):
+    case = (check_projects.FAULTS | check_projects.HEALTHY)[name]
+    result = run(case, only="program")
+    wanted = "fail" if case.fails else "skip" if "program" in case.skips else "pass"
+    (program,) = (check for check in result.checks if check.name == "program")
+    assert program.status == wanted, program.detail
+
+
+@pytest.mark.parametrize(("line", "is_hinted"), [("found[0][99]", True), ("fond", False)])
+def test_fit_says_when_guesses_may_have_caused_an_error(runner, script, line, is_hinted):
+    target = script(f"""
+        import torch
+        net = torch.nn.Conv2d(64, 64, 3).cuda()
+        scores = net(torch.ones(8, 64, 64, 64, device="cuda"))[:, 0, 0, 0]
+        found = (scores.detach().cpu().numpy() > 9).nonzero()
+        {line}
+        """)
+    (result,) = fit(target, gpu="t4", _caller=Sharing(runner)).results
+    assert result.verdict == "unknown"
+    assert ("only guessed" in result.reason) == is_hinted
+
+
+def test_a_slow_program_that_takes_any_accelerator_ends_on_a_virtual_one(run):
+    chosen = ('device = "cpu"', 'device = torch.accelerator.current_accelerator(True) or "cpu"')
+    slow = after("step += 1", "        __import__('time').sleep(0.1)")
+    result = run(healthy(chosen, slow), only="program")
+    assert result.device == "CPU"
+    assert "through all 240 updates" in result.checks[-2].detail
 
 
 def test_a_complete_answer_and_its_plots(run):

@@ -168,6 +168,11 @@ def test_random_state_round_trips():
     assert torch.equal(first, torch.rand(2, device="cuda"))
 
 
+def test_numpy_refuses_a_tensor_on_the_gpu_as_cuda_does():
+    with pytest.raises(TypeError, match="can't convert cuda:0 device type tensor to numpy"):
+        torch.ones(2, device="cuda").numpy()
+
+
 def test_a_second_gpu_is_refused(card):
     with pytest.raises(NotImplementedError):
         torch.ones(2).to("cuda:1")

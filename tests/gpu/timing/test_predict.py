@@ -98,6 +98,15 @@ def test_depthwise_layers_save_less_time_than_arithmetic():
     assert depthwise.seconds < dense.seconds < 20 * depthwise.seconds
 
 
+def test_a_shortfall_of_power_costs_more_the_larger_it_is():
+    card, product = find_gpu("t4"), mm(4096, 4096, 4096)
+    full, less, half = (seconds(replace(card, power_watts=w), product) for w in (146, 103, 73))
+    assert half / less > 1.1 * less / full > 1.1
+    assert seconds(card, add(1 << 26)) > 1.05 * seconds(
+        replace(card, power_watts=146), add(1 << 26)
+    )
+
+
 def test_a_board_with_less_power_is_slower():
     card, product = find_gpu("t4"), mm(4096, 4096, 4096)
     assert seconds(card, product) > 1.3 * seconds(replace(card, power_watts=250), product)

@@ -33,6 +33,7 @@ def install() -> None:
     _Tensor.to = _to
     _Tensor.type = _type
     _Tensor.type_as = _type_as
+    _Tensor.numpy = _numpy
     _Tensor.new_tensor = _factory(_Base.new_tensor)
     _Tensor.get_device = lambda self: self.device.index if is_virtual(self) else -1
     _Tensor.pin_memory = _pin
@@ -127,6 +128,16 @@ def _type(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) ->
 
 def _type_as(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     return _to(tensor, other) if card.is_several else _Base.type_as(tensor, other)
+
+
+def _numpy(tensor: torch.Tensor, *, force: bool = False) -> Any:
+    """torch's own refusal would name the backend, and so look like a limit of the simulation."""
+    if not force and is_virtual(tensor):
+        raise TypeError(
+            f"can't convert {tensor.device} device type tensor to numpy. Use Tensor.cpu() to copy "
+            "the tensor to host memory first."
+        )
+    return _Base.numpy(tensor, force=force)
 
 
 def _cuda_dtype(kind: Any) -> torch.dtype | None:

@@ -50,6 +50,7 @@ class Loaders:
         """`seconds` are for each loader, and twice that for all."""
         self.sources: dict[object, Source] = {}
         self.fed: list[tuple[Source, Suspect]] = []  # lately, since libraries read ahead
+        self.given: list[tuple[Source, Suspect]] = []  # ever, without their batches
         self.seconds = 0.0
         self.watcher, self._each = watcher, seconds
         self._is_reading = False
@@ -68,10 +69,12 @@ class Loaders:
         )
 
     def holder(self, value: Any) -> str:
-        """The sample with this value, among those that the program has just been given."""
-        # Labels are often counted from 1 in the data, and from 0 in the loss.
-        for near in (value, value + 1, value - 1):
-            for source, suspect in reversed(self.fed):
+        """The sample with this value, among those that the program has been given."""
+        # Labels are often counted from 1 in the data, and from 0 in the loss. A library that
+        # accumulates gradients may have taken the batch long ago.
+        fed, given = self.fed, self.given
+        for near, batches in ((value, fed), (value + 1, fed), (value, given), (value - 1, fed)):
+            for source, suspect in reversed(batches):
                 if near in suspect.samples:
                     return f"{suspect.samples[near]} of {source}"
         return ""
@@ -215,6 +218,7 @@ class _Feeding:
         if waiting and is_for_the_program and self._given != self._length:
             suspect = waiting.pop(0)
             loaders.fed = [*loaders.fed[-1:], (source, suspect)]
+            loaders.given.append((source, suspect._replace(batch=b"")))
             self._was_fed = True
             return pickle.loads(suspect.batch)
         loaders.fed = loaders.fed[-1:] * self._was_fed

@@ -91,7 +91,9 @@ def _past_its_end(curve: Curve, whole: int) -> str:
     if any(rate < floor for _, rate in points):
         where = f"step {next(step for step, rate in points if rate < 0) + 1:,} of {whole:,}"
         return f"{name} runs past its end: the learning rate is negative from {where}. {fix}"
-    if (lowest := _turning_point(points)) is not None:
+    # The few steps that ran after thinning may lie too far apart to show the curve's shape.
+    close = [point for point in points if point[0] < curve.exact_until] or points
+    if (lowest := _turning_point(close) or _turning_point(points)) is not None:
         where = f"step {lowest + 1:,} of {whole:,}"
         return f"{name} runs past its end at {where}, and the learning rate climbs again. {fix}"
     return ""
