@@ -3,7 +3,7 @@
 import check_projects
 import pytest
 from check_cases import CUDA, Case, after
-from check_spellings import DATA, FAULTS, HEALTHY, ITEM, NEW, STREAM, WORKERS, healthy
+from check_spellings import DATA, FAULTS, HEALTHY, ITEM, NEW, SAVE, STREAM, WORKERS, healthy
 from sharing import Sharing
 
 from trainprobe import fit
@@ -100,9 +100,8 @@ def test_fit_says_when_guesses_may_have_caused_an_error(runner, script, line, is
 def test_a_slow_program_that_takes_any_accelerator_ends_on_a_virtual_one(run):
     chosen = ('device = "cpu"', 'device = torch.accelerator.current_accelerator(True) or "cpu"')
     slow = after("step += 1", "        __import__('time').sleep(0.1)")
-    result = run(healthy(chosen, slow), only="program")
-    assert result.device == "CPU"
-    assert "through all 240 updates" in result.checks[-2].detail
+    result = run(healthy(chosen, slow, (SAVE, "assert loss.is_cuda")), only="program")
+    assert (result.device, result.exit_status) == ("CPU", 0)
 
 
 def test_a_complete_answer_and_its_plots(run):
