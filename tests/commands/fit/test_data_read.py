@@ -2,6 +2,8 @@
 
 import pytest
 
+from trainprobe.commands.options.setup import Where, make_target
+
 MIB = 1 << 20
 
 
@@ -118,3 +120,47 @@ def test_a_thinned_loader_still_gives_its_short_last_batch(program, samples, wan
     """)
     assert fit.verdict == wanted
     assert ("more than 1 value per channel" in fit.reason) == (wanted == "unknown")
+
+
+def test_a_model_that_counts_its_graphs_is_given_the_short_batch_in_full(script, runner):
+    name = script("""
+        import torch
+        class Pool(torch.nn.Linear):
+            def forward(self, x, graph):
+                total = x.new_zeros(int(graph.max()) + 1, 8)
+                return super().forward(total.index_add(0, graph, x)).relu()
+        model = Pool(8, 2).cuda()
+        for step in range(40):
+            graphs, nodes = (3, 50) if step == 39 else (10, 200 - step)
+            graph = (torch.arange(nodes) % graphs).cuda()
+            output = model(torch.zeros(nodes, 8).cuda(), graph)
+            assert len(output) == graphs
+            output.sum().backward()
+    """)
+    (trial,) = Where("t4").trials(make_target(name))
+    assert runner.run(trial).ending == "finished"
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_large_slow_batch_is_widened_from_its_first_samples(program, workers):
+    fit = program(
+        f"""
+        class Photos(Dataset):
+            def __len__(self):
+                return 10_100
+            def __getitem__(self, index):
+                import time; began = time.process_time()
+                while time.process_time() < began + 0.01: pass
+                return {{"x": torch.ones(1024), "label": index % 3, "name": str(index)}}
+        def start(number):
+            assert isinstance(torch.utils.data.get_worker_info().dataset, Photos)
+        sizes = []
+        for rows in DataLoader(Photos(), 2000, num_workers={workers}, worker_init_fn=start):
+            assert len(rows["name"]) == len(rows["label"]) == len(rows["x"]) == rows["x"][:, 0].sum().item()
+            sizes.append(len(rows["x"]))
+            step(rows["x"].cuda())
+        assert sizes == [2000] * 5 + [100]
+    """,
+        timeout=40,
+    )  # decoding it all would take 100 s
+    assert (fit.verdict, fit.complete, fit.batch_size) == ("fits", True, 2000)

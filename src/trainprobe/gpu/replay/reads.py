@@ -101,6 +101,10 @@ class Reads:
         pairs = zip(self._refs, self.results, strict=True)
         return all(torch.equal(_computed(again(ref)), result) for ref, result in pairs)
 
+    def may_be_sizes(self) -> bool:
+        """As when it counts the graphs in a batch, which the shapes of its inputs do not show."""
+        return any(not each.is_floating_point() and (each > 1).any() for each in self.results)
+
     def agrees_with(self, other: "Reads") -> bool:
         ours, theirs = self.results, other.results
         return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import statistics
 import time
 from collections import deque
 from typing import Any
@@ -10,6 +11,7 @@ import psutil
 
 from trainprobe.records.loops import Feed
 from trainprobe.worker.pace.batches import shapes
+from trainprobe.worker.pace.hurry import Few
 from trainprobe.worker.processes import cores
 
 # Batches that are read ahead stay in shared memory, with a file descriptor for each tensor.
@@ -38,7 +40,7 @@ class ReadAhead:
 
         Workers take turns, so only whole rounds are timed: from one worker's batch to its next.
         """
-        found = shapes(first)
+        found = shapes(first.batch if isinstance(first, Few) else first)
         elements = sum(math.prod(shape) for _, shape in found)
         room = min(_MOST_ELEMENTS // max(elements, 1), _MOST_TENSORS // max(len(found), 1))
         children = psutil.Process().children()
@@ -51,7 +53,10 @@ class ReadAhead:
         if not count:
             return None
         busy = (_cpu_seconds(children) - work) / (time.perf_counter() - began)
-        return Feed(elapsed / count, min(busy, workers, cores()), count)
+        # A worker's first batch has its start in it, and those that were hurried took less time.
+        whole = [each.seconds for each in list(self._kept)[workers - 1 :] if isinstance(each, Few)]
+        each = statistics.mean(whole) / workers if whole else 0.0
+        return Feed(max(elapsed / count, each), min(busy, workers, cores()), count)
 
     def _read(self, count: int) -> bool:
         try:

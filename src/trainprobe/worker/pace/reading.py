@@ -20,13 +20,15 @@ from trainprobe.worker.observe.watcher import Watcher
 from trainprobe.worker.pace.batches import length_of
 from trainprobe.worker.pace.budget import Budget
 from trainprobe.worker.pace.feed import ReadAhead
-from trainprobe.worker.pace.source import Source, hurried, last_batches
+from trainprobe.worker.pace.hurry import Few, hurried
+from trainprobe.worker.pace.source import Source, last_batches
 
 # In units of the time limit:
 _CHEAP = 0.1  # for a pass, which is then read whole even if it cannot hide anything
 _READING = 0.6  # for all loaders together
 _RECHECK = 0.002  # for the first batch of each later pass
 
+_HURRY = 0.05, 1.0  # the least and the most seconds for decoding one batch
 _EVIDENCE = 8  # batches, in which a program that goes by their values will have done so
 _CLOSELY = 2  # batches
 _FEWEST = 2
@@ -141,7 +143,7 @@ class Reader:
 
     def __next__(self) -> Any:
         if not self._readers.is_here:
-            return next(self._ahead or self._begin())
+            return self._whole(next(self._ahead or self._begin()))
         if self._rest is not None:
             if not self._rest:
                 raise StopIteration
@@ -170,15 +172,23 @@ class Reader:
 
     def _begin(self) -> ReadAhead:
         watcher, loader = self._watcher, self._loader
-        is_timed = loader.num_workers and watcher.pacer.timing.loader_seconds
         began = _now()
-        if watcher.may_replay() and self._limit < math.inf and not is_timed:
-            with hurried(loader, lambda saved: watcher.device.clock.spend(saved, INPUT)):
-                self._ahead = ReadAhead(self._start())
-        else:
+        may_hurry = watcher.may_replay() and self._limit < math.inf
+        with hurried(loader, self._seconds_to_decode()) if may_hurry else nullcontext():
             self._ahead = ReadAhead(self._start())
         self._starting = _now() - began
         return self._ahead
+
+    def _seconds_to_decode(self) -> float:
+        """Enough for a whole batch, if a whole pass could be read in the time."""
+        workers, timing = self._loader.num_workers, self._watcher.pacer.timing
+        share = _READING * self._limit * max(workers, 1) / (self._data.batches or 1)
+        if not self._data.decides and self._source.is_checked and self._data.is_uniform:
+            share = 0.0
+        return max(min(share, _HURRY[1]), _HURRY[0], timing.loader_seconds / 4 if workers else 0)
+
+    def _whole(self, batch: Any) -> Any:
+        return self._source.widen(batch) if isinstance(batch, Few) else batch
 
     def _note_use(self) -> None:
         watcher, data = self._watcher, self._data
@@ -196,7 +206,7 @@ class Reader:
             return False
         if self._copies is not None and self._given % _LOOK == 0 and source.has_changed():
             self._wanted = self._read + 1
-        if self._read < self._wanted or source.batches < _FEWEST:
+        if self._read < self._wanted or source.batches < min(_FEWEST, data.batches or 1):
             return False
         if self._readers.seconds > _READING * self._limit:
             self._is_uniform()  # so that the answer can say whether the rest matters
@@ -239,27 +249,33 @@ class Reader:
                 self._data.batches = self._data.batches or self._given
                 self._data.read = max(self._data.read, self._seen)
             raise
+        few, workers = batch if isinstance(batch, Few) else None, self._loader.num_workers
+        saved = few.saved if few else 0.0
+        if few and not is_modelled and not clock.pauses:
+            clock.spend(saved, INPUT)
         with clock.paused():
             cost = _now() - began
-            self._readers.seconds += budget.seconds() + (0 if self._read else self._starting)
             if self._read:
-                source.timed(cost, cost if is_modelled else clock.host_seconds() - before)
+                waited = few.seconds / workers if few and workers else cost
+                source.timed(cost, waited if is_modelled else clock.host_seconds() - before)
             else:
-                source.first_cost = cost + self._starting
+                source.first_cost = cost + self._starting + saved
+            self._readers.seconds += budget.seconds() + (0 if self._read else self._starting)
+            if not self._read:
                 self._time_workers(ahead, batch)
             self._read += 1
-            self._note(batch, cost)
+            batch = self._whole(batch)
+            self._note(batch, few.read / few.wanted if few else 1.0)
         if is_modelled:
             self._wait_for_workers()
         return batch
 
-    def _note(self, batch: Any, cost: float) -> None:
+    def _note(self, batch: Any, share: float) -> None:
         source, data = self._source, self._data
-        is_whole = not source.was_hurried(self._loader, cost)
         if self._watcher.device.is_simulated and source.add(batch, self._read == data.batches):
             self._seen = 0.0  # the data is not what it was
-        self._seen += is_whole
-        data.repeated += not is_whole
+        self._seen += share
+        data.repeated += share < 1
         data.read = max(data.read, self._seen)
         self._copies = None
 

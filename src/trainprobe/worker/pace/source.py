@@ -2,27 +2,23 @@
 
 import itertools
 import math
-import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset
 
 from trainprobe.records.loops import Data, Feed
-from trainprobe.worker.nesting import mapped
 from trainprobe.worker.pace.batches import Extremes, Shapes, length_of, shapes
+from trainprobe.worker.pace.hurry import Widener, each_column, some_batch, stacks
 from trainprobe.worker.pace.replay.surroundings import Surroundings
 
 _POOL = 16  # batches
 _POOL_ELEMENTS = 16 << 20
 _SPOT_CHECKS = 16
-_HURRY = 0.25  # seconds, after which the rest of a large batch repeats its first samples
-_LARGE = 128  # samples
+_HURRY = 0.1  # seconds, for a batch that is made here
 _PARTS = 32
-_now = time.perf_counter  # the real one
 
 
 class Source:
@@ -35,6 +31,7 @@ class Source:
         self.seconds = 0.0  # and on the program's clock
         self.first_cost = 0.0  # of a pass's first, with starting its workers
         self.feed: Feed | None = None
+        self.widen = Widener()
         self._is_repeatable = data.batches is not None and not _is_stream(loader)
         self._dataset = _reference(loader.dataset)
         self._timed = self._elements = 0
@@ -108,12 +105,9 @@ class Source:
         """Stacking fails unless a batch's samples have one shape. Far samples are compared too."""
         if not self.is_checked:
             self.is_checked = True
-            self.data.is_uniform = _stacks(loader) and _samples_agree(loader.dataset)
+            self.data.is_uniform = stacks(loader) and _samples_agree(loader.dataset)
         self.data.is_uniform &= not self.data.varies
         return self.data.is_uniform
-
-    def was_hurried(self, loader: DataLoader[Any], cost: float) -> bool:
-        return cost >= _HURRY and _can_hurry(loader)
 
     def _template(self, batch: Any) -> Any:
         from trainprobe.gpu.replay.templates import Template, Unrepeatable
@@ -131,18 +125,13 @@ class Source:
         size, samples = loader.batch_size, length_of(loader.sampler)
         if not (size and samples) or loader.drop_last or not (rest := samples % size):
             return None
-        if loader.collate_fn is not default_collate:
-            try:
-                return self._template(loader.collate_fn([loader.dataset[i] for i in range(rest)]))
-            except Exception:  # it can only be read in a worker, or by other keys
-                return None
-
-        def is_column(value: Any) -> bool:
-            is_text = isinstance(value, list | tuple) and bool(value) and isinstance(value[0], str)
-            return is_text or isinstance(value, torch.Tensor)
-
-        whole = template.build(template.allocate(), ())
-        return self._template(mapped(lambda column: column[:rest], whole, is_column))
+        if stacks(loader):
+            whole = template.build(template.allocate(), ())
+            return self._template(each_column(lambda column: column[:rest], whole))
+        try:
+            return self._template(some_batch(loader, list(range(rest)), _HURRY))
+        except Exception:  # it can only be read in a worker, or by other keys
+            return None
 
 
 def last_batches(loader: DataLoader[Any]) -> list[Any]:
@@ -155,64 +144,11 @@ def last_batches(loader: DataLoader[Any]) -> list[Any]:
     try:
         if _is_stream(loader):
             read = list(itertools.islice(iter(loader.dataset), size))
-        else:
-            read = _Hurried(loader.dataset).__getitems__(list(itertools.islice(sampler, size)))
-        return [loader.collate_fn(read), loader.collate_fn(read[: samples % size])]
+            return [loader.collate_fn(read), loader.collate_fn(read[: samples % size])]
+        indices = list(itertools.islice(sampler, size))
+        return [some_batch(loader, part, _HURRY) for part in (indices, indices[: samples % size])]
     except Exception:  # it can only be read in a worker
         return []
-
-
-@contextmanager
-def hurried(loader: DataLoader[Any], on_hurry: Callable[[float], None]) -> Iterator[None]:
-    """An iterator that is started inside does not decode every sample of a slow, large batch.
-
-    `on_hurry` is told the seconds that this saved.
-    """
-    dataset = loader.dataset
-    vars(loader)["dataset"] = _Hurried(dataset, on_hurry) if _can_hurry(loader) else dataset
-    try:
-        yield
-    finally:
-        vars(loader)["dataset"] = dataset
-
-
-class _Hurried:
-    def __init__(self, dataset: Any, on_hurry: Callable[[float], None] | None = None) -> None:
-        vars(self).update(_dataset=dataset, _on_hurry=on_hurry or float)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hurried, (self._dataset,)
-
-    def __getitems__(self, indices: list[Any]) -> list[Any]:
-        began, fetch = _now(), getattr(self._dataset, "__getitems__", None)
-        samples: list[Any] = []
-        while len(samples) < len(indices) and _now() - began < _HURRY:
-            chunk = indices[len(samples) : 2 * len(samples) + _PARTS]
-            samples += fetch(chunk) if fetch else [self._dataset[index] for index in chunk]
-        self._on_hurry((_now() - began) * (len(indices) / len(samples) - 1))
-        return [samples[position % len(samples)] for position in range(len(indices))]
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._dataset[index]
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "_dataset" not in vars(self):
-            raise AttributeError(name)
-        return getattr(self._dataset, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._dataset, name, value)
-
-
-def _stacks(loader: DataLoader[Any]) -> bool:
-    return loader.collate_fn is default_collate and (loader.batch_size or 1) > 1
-
-
-def _can_hurry(loader: DataLoader[Any]) -> bool:
-    return _stacks(loader) and (loader.batch_size or 0) >= _LARGE and not _is_stream(loader)
 
 
 def _is_stream(loader: DataLoader[Any]) -> bool:

@@ -31,6 +31,8 @@ def derive(recorded: Mapping[Sizes, Memo], sizes: Sizes) -> Memo | None:
     if not ready or wanted in known:
         return None
     upper = known[min(ready, key=math.prod)]
+    if upper.reads is not None and upper.reads.may_be_sizes():
+        return None
     alike = {dims: memo for dims, memo in known.items() if _is_alike(memo, upper)}
     if len(alike) < max(_EVIDENCE, 0.8 * len(known)) or not _were_varied(list(alike), wanted):
         return None

@@ -1,0 +1,161 @@
+"""Decodes only the first samples of a slow batch, and repeats them to make up its size.
+
+That is done for loaders that stack their samples, so the batch's shapes are right. The few
+samples are widened where the program receives them, as workers also make batches that nobody takes.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
+
+from trainprobe.worker.nesting import mapped
+
+_FEWEST = 4  # samples
+_IN_ONE_CALL = 1024  # the same, for a data set that fetches many at once
+_FEATURES = 1 << 20  # more floats than this are not kept on the virtual GPU
+_now = time.perf_counter  # the real one
+
+
+@dataclass
+class Few:
+    """The beginning of a batch."""
+
+    batch: Any
+    read: int  # samples
+    wanted: int
+    seconds: float  # that the whole batch would have taken
+    saved: float  # of those
+
+
+class Widener:
+    """Makes whole batches. Those of one loader share their images, which decide nothing."""
+
+    def __init__(self) -> None:
+        self._images: dict[object, torch.Tensor] = {}
+
+    def __call__(self, few: Few) -> Any:
+        earlier, self._images = self._images, {}
+
+        def widen(column: Any) -> Any:
+            if not isinstance(column, torch.Tensor):
+                return type(column)(column[n % len(column)] for n in range(few.wanted))
+            key = len(self._images), few.wanted, column.shape[1:], column.dtype
+            whole = earlier.get(key)
+            if whole is None:
+                whole = column[torch.arange(few.wanted, device=column.device) % len(column)]
+            if whole.is_cpu and whole.is_floating_point() and whole.numel() > _FEATURES:
+                self._images[key] = whole
+            return whole.detach()
+
+        return each_column(widen, few.batch)
+
+
+def each_column(change: Callable[[Any], Any], batch: Any) -> Any:
+    """For a batch from the default collation, which stacks numbers and lists text."""
+
+    def is_column(value: Any) -> bool:
+        is_listed = isinstance(value, list | tuple) and bool(value)
+        return isinstance(value, torch.Tensor) or (is_listed and isinstance(value[0], str | bytes))
+
+    return mapped(change, batch, is_column)
+
+
+def stacks(loader: DataLoader[Any]) -> bool:
+    return loader.collate_fn is default_collate and (loader.batch_size or 1) > 1
+
+
+@contextmanager
+def hurried(loader: DataLoader[Any], seconds: float) -> Iterator[None]:
+    """An iterator that is started inside gives a `Few` for a batch that takes longer than that."""
+    own = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
+    if stacks(loader) and not isinstance(loader.dataset, IterableDataset):
+        vars(loader).update(dataset=_Hurried(loader.dataset, seconds), collate_fn=_collate)
+    try:
+        yield
+    finally:
+        vars(loader).update(own)
+
+
+def some_batch(loader: DataLoader[Any], indices: list[Any], seconds: float) -> Any:
+    """A batch as large as that of those samples, read here within about that time."""
+    samples = _first_samples(loader.dataset, indices, seconds)
+    if stacks(loader):
+        batch = _collate(samples)
+        return Widener()(batch) if isinstance(batch, Few) else batch
+    if isinstance(samples, _Samples):
+        samples = [samples[position % len(samples)] for position in range(len(indices))]
+    return loader.collate_fn(samples)
+
+
+def _first_samples(dataset: Any, indices: list[Any], seconds: float) -> Any:
+    size = _IN_ONE_CALL if _fetches_many(dataset) else 1
+    if size > 1 and len(indices) <= size:
+        return dataset.__getitems__(indices)
+    samples, began = _Samples(), _now()
+    samples.wanted = len(indices)
+    for start in range(0, len(indices), size):
+        if start >= _FEWEST and _now() - began > seconds:
+            break
+        part = indices[start : start + size]
+        samples += dataset.__getitems__(part) if size > 1 else [dataset[part[0]]]
+        if len(samples) == 1:  # which may have opened files
+            samples.opening = _now() - began
+    samples.seconds = _now() - began
+    return samples
+
+
+class _Samples(list[Any]):
+    wanted = 0
+    opening = seconds = 0.0  # for the first, and for all
+
+
+def _collate(samples: Any) -> Any:
+    if not isinstance(samples, _Samples) or len(samples) >= samples.wanted:
+        return default_collate(samples)
+    began, read = _now(), len(samples)
+    batch = default_collate(samples)
+    stacking = _now() - began
+    each = (samples.seconds - samples.opening) / (read - bool(samples.opening)) + stacking / read
+    saved = each * (samples.wanted - read)
+    return Few(batch, read, samples.wanted, samples.seconds + stacking + saved, saved)
+
+
+def _fetches_many(dataset: Any) -> bool:
+    if type(dataset) is Subset:
+        return _fetches_many(dataset.dataset)
+    return bool(getattr(dataset, "__getitems__", None))
+
+
+class _Hurried:
+    def __init__(self, dataset: Any, seconds: float) -> None:
+        vars(self).update(_dataset=dataset, _seconds=seconds)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A worker's own set-up may ask what kind of data set it was given."""
+        return type(self._dataset)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hurried, (self._dataset, self._seconds)
+
+    def __getitems__(self, indices: list[Any]) -> list[Any]:
+        return _first_samples(self._dataset, indices, self._seconds)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._dataset[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_dataset" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._dataset, name, value)
