@@ -48,8 +48,11 @@ def test_a_device_that_the_user_hid_stays_hidden():
     [
         ("import os, wandb, numpy as np\nx = os.environ.get('A')\nimport pandas", "numpy pandas"),
         ("from torch import nn as n", "nn torch._dynamo"),
-        ("import numpy\nos.environ['A'] = '1'\nimport pandas", "numpy"),
-        ("os.environ.setdefault('A', '1')\nimport numpy", ""),
+        ("import numpy\nos.environ['A'] = name\nimport pandas", "numpy"),
+        ("import numpy\nos.environ['A'] = '1'\nimport pandas", "numpy pandas"),
+        ("os.environ.setdefault('HF_HOME', 'here')\nimport numpy", ""),
+        ("def main():\n    from trl import SFTTrainer\nmain()", "SFTTrainer torch._dynamo"),
+        ("def main():\n    os.environ['A'] = '1'\n    import trl", ""),
         ("sys.path.insert(0, '..')\nimport numpy", ""),
         ("sys.path += ['..']\nimport numpy", ""),
         ("load_dotenv()\nimport numpy", ""),
@@ -64,7 +67,7 @@ def test_only_safe_imports_are_preloaded(tmp_path, source, expected):
     (tmp_path / "pkg").mkdir()
     files = {
         "train.py": source,
-        "config.py": "from os import environ\nenviron['A'] = '1'",
+        "config.py": "from os import environ\nenviron['A'] = name",
         "timm.py": "",
         "pkg/model.py": "from . import layers",
         "pkg/layers.py": "import scipy\nfrom . import model",

@@ -7,27 +7,24 @@ qualify, and only where importing them early cannot change how they behave.
 import ast
 import contextlib
 import os
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trainprobe.records.trial import Target
 from trainprobe.worker.launch import sources
+from trainprobe.worker.launch.frames import LIBRARIES
 
-_WITH_TORCH = {
-    "accelerate",
-    "bitsandbytes",
-    "liger_kernel",
-    "lightning",
-    "peft",
-    "pytorch_lightning",
-    "sentence_transformers",
-    "timm",
-    "torch",
-    "torchmetrics",
-    "torchvision",
-    "transformers",
-    "trl",
+_ALLOWED = LIBRARIES | {
+    "datasets",
+    "einops",
+    "gymnasium",
+    "numpy",
+    "pandas",
+    "PIL",
+    "scipy",
+    "sklearn",
 }
-_ALLOWED = _WITH_TORCH | {"numpy", "pandas", "PIL", "scipy", "sklearn"}
 _JOB_IMPORTS = {
     "torchvision": "import torchvision",
     "timm": "import timm",
@@ -35,6 +32,7 @@ _JOB_IMPORTS = {
 }
 _CHANGING_CALLS = {"putenv", "unsetenv", "chdir", "addsitedir", "load_dotenv", "setup_root"}
 _READING_METHODS = {"get", "copy", "keys", "items", "values", "index", "count"}
+_PLACE = re.compile(r"(HOME|DIR|CACHE|PATH|FILE)\w*=|[/\\]")  # where an import might write
 _MAX_FILES = 200
 
 
@@ -55,16 +53,30 @@ def plan_imports(target: Target) -> Preloads:
     file = sources.main_file(target)
     for tree in sources.parse_target_source(target) or []:
         scan.block(tree.body, os.path.dirname(file or ""))
+        scan.deferred(tree.body)
     statements = list(dict.fromkeys(scan.statements))
     if scan.uses_torch:
         statements.append("import torch._dynamo")  # every optimizer imports it
-    return Preloads(statements, exact=scan.stopped)
+    return Preloads(statements, exact=scan.stopped or bool(scan.variables))
 
 
 def preload(statements: list[str]) -> None:
     for statement in statements:
         with contextlib.suppress(Exception):  # the program will meet the error on its own line
-            exec(statement, {})
+            exec(statement, {"variables": _variables})
+
+
+@contextlib.contextmanager
+def _variables(given: dict[str, str]) -> Iterator[None]:
+    """The program will set them itself, and may first look whether they are set."""
+    before = {name: os.environ[name] for name in given if name in os.environ}
+    os.environ.update(given)
+    try:
+        yield
+    finally:
+        for name in given:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 class _Scan:
@@ -74,6 +86,7 @@ class _Scan:
         self.root = root
         self.statements: list[str] = []
         self.uses_torch = self.stopped = False
+        self.variables: dict[str, str] = {}  # constants that it has put into the environment
         self._risky: set[str] = set()  # functions and classes that change the surroundings
         self._seen: set[str] = set()
 
@@ -89,10 +102,22 @@ class _Scan:
             elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
                 if self._changes_surroundings(node):
                     self._risky.add(node.name)
+            elif found := sources.constant_variable(node, self.variables):
+                self.variables |= found
+                self.stopped = any(map(_PLACE.search, map("=".join, found.items())))
             elif self._changes_surroundings(node):
                 self.stopped = True
             elif isinstance(node, ast.Try):
                 self.block(node.body, folder)
+
+    def deferred(self, body: list[ast.stmt]) -> None:
+        """Scripts put slow imports inside their functions, so that `--help` is quick."""
+        functions = [node for node in body if isinstance(node, ast.FunctionDef)]
+        for node in (node for function in functions for node in function.body):
+            if isinstance(node, ast.Import | ast.ImportFrom) and not self._risky:
+                name = getattr(node, "module", None) or node.names[0].name
+                if name.partition(".")[0] in LIBRARIES and not getattr(node, "level", 0):
+                    self.block([node], self.root)
 
     def module(self, folder: str, name: str) -> None:
         """Follow the packages on the way to a project module, and then the module."""
@@ -125,8 +150,9 @@ class _Scan:
         elif os.path.isfile(f"{local}.py") or os.path.isfile(os.path.join(local, "__init__.py")):
             self.stopped = True  # other libraries would import the wrong one too
         elif not self.stopped:
-            self.statements.append(statement)
-            self.uses_torch |= top in _WITH_TORCH
+            setting = f"with variables({self.variables!r}): " if self.variables else ""
+            self.statements.append(setting + statement)
+            self.uses_torch |= top in LIBRARIES
 
     def _project(self, folder: str, module: str, names: list[str]) -> None:
         for name in (module, *(f"{module}.{name}" for name in names)):

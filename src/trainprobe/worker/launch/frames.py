@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import sysconfig
 import traceback
 from pathlib import Path
@@ -12,6 +13,12 @@ _STDLIB = tuple(
     for folder in (sysconfig.get_path("stdlib"), os.path.dirname(os.__file__))
 )
 _INSTALLED = {"site-packages", "dist-packages"}
+# Libraries that import torch. They are never taken for the user's code, unless they lie beside it.
+LIBRARIES = {
+    "accelerate", "bitsandbytes", "diffusers", "liger_kernel", "lightning", "peft",
+    "pytorch_lightning", "sentence_transformers", "timm", "torch", "torch_geometric",
+    "torchmetrics", "torchvision", "transformers", "trl",
+}  # fmt: skip
 _NATIVE = (".pyx", ".pxd", ".pxi", ".c", ".so", ".pyd")
 
 
@@ -30,7 +37,23 @@ def is_user_file(filename: str) -> bool:
     paths = (filename, os.path.realpath(filename)) if os.path.isabs(filename) else (filename,)
     if any(path.startswith(_STDLIB) or _INSTALLED & set(path.split(os.sep)) for path in paths):
         return False
-    return not is_own_file(filename)
+    return not (is_own_file(filename) or _is_installed_elsewhere(Path(filename)))
+
+
+def _is_installed_elsewhere(file: Path) -> bool:
+    """As by `pip install --target`, or as an editable clone of a well-known library."""
+    if not file.is_absolute():
+        return False
+    package = next((p for p in reversed(file.parents[:-1]) if (p / "__init__.py").is_file()), None)
+    if package is None or file.is_relative_to(os.path.abspath(sys.path[0])):
+        return False
+    return package.name in LIBRARIES or _holds_installed(package.parent, package.name)
+
+
+@functools.cache
+def _holds_installed(folder: Path, package: str) -> bool:
+    records = (each.read_bytes() for each in folder.glob("*.dist-info/RECORD"))
+    return any(os.fsencode(f"{package}/__init__.py,") in record for record in records)
 
 
 def format_traceback(error: BaseException) -> str:

@@ -71,21 +71,27 @@ def early_variables(target: Target) -> dict[str, str]:
     """The constants that the program puts into os.environ before it imports torch."""
     found: dict[str, str] = {}
     for node in (node for tree in parse_target_source(target) or [] for node in tree.body):
-        match node:
-            case ast.Import() | ast.ImportFrom() if "torch" in ast.unparse(node):
-                break
-            case ast.Assign(
-                targets=[ast.Subscript(value=owner, slice=ast.Constant(value=str(name)))],
-                value=ast.Constant(value=str(text)),
-            ) if ast.unparse(owner).endswith("environ"):
-                found[name] = text
-            case ast.Expr(
-                value=ast.Call(
-                    func=call, args=[ast.Constant(value=str(name)), ast.Constant(value=str(text))]
-                )
-            ) if ast.unparse(call).endswith("environ.setdefault"):
-                found.setdefault(name, os.environ.get(name, text))
+        if isinstance(node, ast.Import | ast.ImportFrom) and "torch" in ast.unparse(node):
+            break
+        found |= constant_variable(node, found)
     return found
+
+
+def constant_variable(node: ast.stmt, earlier: dict[str, str]) -> dict[str, str]:
+    """The one that the statement puts into os.environ, if that is all that it does."""
+    match node:
+        case ast.Assign(
+            targets=[ast.Subscript(value=owner, slice=ast.Constant(value=str(name)))],
+            value=ast.Constant(value=str(text)),
+        ) if ast.unparse(owner).endswith("environ"):
+            return {name: text}
+        case ast.Expr(
+            value=ast.Call(
+                func=call, args=[ast.Constant(value=str(name)), ast.Constant(value=str(text))]
+            )
+        ) if ast.unparse(call).endswith("environ.setdefault"):
+            return {name: earlier.get(name, os.environ.get(name, text))}
+    return {}
 
 
 def parse_file(path: str) -> ast.Module | None:

@@ -19,6 +19,7 @@ from trainprobe.worker.protect.shadow import Shadow
 LAYERS = ("overlay", "redirect", "landlock")
 _SHADOW = "files"
 _POINTS = "mount-points"
+_COMPILED = (".pyc", ".nbc", ".nbi")  # by Python, and by Numba
 _SHORT, _LONGEST_TEMPORARY = "/tmp", 64
 
 
@@ -159,9 +160,9 @@ def _keep_library_bytecode(scratch: Path) -> None:
     """Some installers compile nothing. Compiling a library on every run would take many seconds."""
     libraries = [os.path.realpath(folder) for folder in site.getsitepackages()]
     changes = dict(_changes(scratch))
-    for path, copy in changes.items():
+    for path, copy in sorted(changes.items()):  # Numba's code comes before its index
         cache, name = os.path.split(path)
-        if not (name.endswith(".pyc") and os.path.basename(cache) == "__pycache__"):
+        if not (name.endswith(_COMPILED) and os.path.basename(cache) == "__pycache__"):
             continue
         source = os.path.join(os.path.dirname(cache), name.partition(".")[0] + ".py")
         if places.inside(path, libraries) and source not in changes and os.path.isfile(copy):
