@@ -20,6 +20,7 @@ _LOOK_SECONDS = 0.3
 @dataclass(eq=False)
 class Lane:
     servers: dict[str, Connection] = field(default_factory=dict)  # by device
+    is_crowded: bool = False  # another trial has run beside its present one
     typed: dict[str, dict[str, str]] = field(default_factory=dict)  # the variables of each
 
 
@@ -49,9 +50,8 @@ class Lanes:
     def shared(self, prepare: Callable[[Lane], None]) -> Iterator[Lane]:
         with self._changed:
             while self._running and not self._has_room():
-                if not (self._free or self._is_growing) and len(self.all) < min(cores(), MOST):
-                    self._is_growing = True
-                    threading.Thread(target=self._grow, args=[prepare], daemon=True).start()
+                if not self._free:
+                    self.grow(prepare)
                 self._changed.wait()
             lane = self._take()
         try:
@@ -59,13 +59,24 @@ class Lanes:
         finally:
             self._give_back(lane)
 
+    def grow(self, prepare: Callable[[Lane], None]) -> None:
+        """Begin to prepare one more lane, if there is a core for it."""
+        with self._changed:
+            if not self._is_growing and len(self.all) < min(cores(), MOST):
+                self._is_growing = True
+                threading.Thread(target=self._grow, args=[prepare], daemon=True).start()
+
     def _has_room(self) -> bool:
         is_open = bool(self._free and self.largest) and not self._is_reserved
         return is_open and _free_memory() > _SPARE * self.largest
 
     def _take(self) -> Lane:
         self._running += 1
-        return self._free.pop(0)
+        lane = self._free.pop(0)
+        lane.is_crowded = False
+        for each in self.all if self._running > 1 else ():
+            each.is_crowded = True
+        return lane
 
     def _give_back(self, lane: Lane) -> None:
         with self._changed:

@@ -97,6 +97,11 @@ class Runner:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
+    def expect(self, trial: Trial[Any]) -> None:
+        """Several like it will follow, so have another core do their imports meanwhile."""
+        if trial.gpu is not None and self._echo is None:
+            self._lanes.grow(functools.partial(self._prepare, trial))
+
     def run(
         self,
         trial: Trial[Task[Findings]],
@@ -109,8 +114,8 @@ class Runner:
         if scratch is None and not _is_timed(trial):
             with self._lanes.shared(functools.partial(self._prepare, trial)) as lane:
                 record = self._logged(lane, trial, why, scratch)
-            if record.ending in _MAYBE_CROWDED and len(self._lanes.all) > 1:
-                record, why = None, "to see whether it fails by itself"
+                if record.ending in _MAYBE_CROWDED and lane.is_crowded:
+                    record, why = None, "to see whether it fails by itself"
         if record is None:
             with self._lanes.alone() as lane:
                 record = self._logged(lane, trial, why, scratch)

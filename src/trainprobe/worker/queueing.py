@@ -5,6 +5,7 @@ import os
 import time
 
 _SPIN_SECONDS = 0.2
+_now = time.perf_counter  # the real one
 
 
 class RunQueue:
@@ -20,6 +21,17 @@ class RunQueue:
             return 0.0 if self._file is None else int(os.pread(self._file, 99, 0).split()[1]) / 1e9
         except (OSError, ValueError, IndexError):  # the program has closed the file
             return 0.0
+
+
+class UnhinderedWatch:
+    """The time since its making, less what its thread has spent waiting for a core."""
+
+    def __init__(self) -> None:
+        self._queue = RunQueue()
+        self._began = _now() - self._queue.seconds()
+
+    def seconds(self) -> float:
+        return _now() - self._queue.seconds() - self._began
 
 
 def slowdown() -> float:

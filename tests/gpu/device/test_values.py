@@ -188,3 +188,12 @@ def test_random_numbers_follow_the_seed_whenever_they_are_read():
     torch.manual_seed(1)
     assert torch.equal(torch.rand(3, device="cuda"), first)
     assert not torch.equal(first, second)
+
+
+def test_a_guard_against_nan_makes_up_no_numbers(monkeypatch):
+    from trainprobe.gpu.device import plausible
+
+    layer = torch.nn.Linear(1024, 1024).cuda()
+    output = layer(torch.randn(512, 1024, device="cuda")) * 2
+    monkeypatch.setattr(plausible, "storage", lambda *args: pytest.fail("it made them up"))
+    assert output.isfinite().all() and not (output.isnan() | output.isinf()).any()

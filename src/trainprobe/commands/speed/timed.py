@@ -37,6 +37,8 @@ def assess_each(
     runner: Runner, trials: Sequence[Trial], epochs: float | None = None, cpus: int | None = None
 ) -> Iterator[Assessment]:
     """In their order, as they are known. The loader is the same on all cards, and is timed once."""
+    if len(trials) > 2:  # the first runs alone
+        runner.expect(trials[-1])
     first = assess_timed(runner, trials[0], epochs, cpus)
     yield first
 

@@ -6,6 +6,7 @@ inputs are already guesses, keep no recipe; they are filled with plausible numbe
 With real values every node is computed at once.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from trainprobe.gpu.nested import each
 
 LIMIT = 1 << 25  # elements in the largest tensor that is computed for the sake of a decision
 CHEAP = 1 << 20  # and for the sake of a number that is probably just printed
+_GUARDS = ("aten::isnan", "aten::eq", "aten::ne")  # what isnan, isinf and isfinite come to
+_GUARDED = 1 << 12  # elements
 
 
 class Node:
@@ -155,7 +158,7 @@ def settle(last: Node) -> None:
         node = pending[-1]
         if node.call is None:
             pending.pop()
-        elif _too_large(node):
+        elif _too_large(node) or _only_asks_if_finite(node):
             _give_up(node)
         elif waiting := [r.node for r in node.inputs if r.node.call is not None]:
             pending.extend(waiting)
@@ -171,6 +174,15 @@ def _too_large(node: Node) -> bool:
     assert node.plan is not None
     sizes = [r.nbytes // r.dtype.itemsize for r in node.inputs if r.slot not in r.node.storages]
     return max([node.plan.elements, *sizes]) > LIMIT
+
+
+def _only_asks_if_finite(node: Node) -> bool:
+    """Guesses always are, so a guard against NaN need not make up a model's worth of them."""
+    assert node.plan is not None
+    if node.exact or node.plan.elements <= _GUARDED or node.plan.name not in _GUARDS:
+        return False
+    first, *other = node.call[0]
+    return not other or other[0] in (first, math.inf)
 
 
 def _give_up(node: Node) -> None:

@@ -37,9 +37,8 @@ class Places:
     def here(self, frame: FrameType | None = None) -> tuple[Site | None, str]:
         """For an allocation. Under a trainer library, all are on one line of the user's."""
         names = self.calls.names
-        return self._stacked() if self.stacks else self.site(True, frame), names[
-            -1
-        ] if names else ""
+        site = self._stacked() if self.stacks else self.site(True, frame)
+        return site, names[-1] if names else ""
 
     def site(self, within: bool = False, frame: Any = None) -> Site | None:
         """Giving a frame spares the walk up to it."""

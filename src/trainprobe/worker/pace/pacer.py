@@ -11,11 +11,14 @@ from trainprobe.worker.observe.phases import Phases
 from trainprobe.worker.pace.budget import Budget
 from trainprobe.worker.pace.passes import LONG, Pass
 from trainprobe.worker.pace.tally import Tally
+from trainprobe.worker.queueing import UnhinderedWatch
 
 # In units of the limit:
 _GRACE = 1.9  # for a run, or a first evaluation, that would be over by then
 _FINISHING = 3.0  # the same for a verdict's own run, which is then complete
 _OUTER = 0.5  # after thinning begins, until loops over epochs are thinned too
+_SETTING_UP = 0.2  # is free. What a verdict's run takes beyond it comes off the limit,
+_LEFT = 0.3  # down to this
 _STUCK = 0.5  # past the limit, in a loop that cannot be thinned
 _LAST = 2.5  # after thinning begins, until the run is stopped
 _TRIVIAL = {True: 0.002, False: 0.03}  # what is left of a loop, by whether it trains
@@ -41,6 +44,8 @@ class Pacer(Tally):
         super().__init__(activity, device, phases)
         self.pace, self.timing = pace, timing
         self.budget = Budget(timing.step_seconds or pace.limit)
+        self._setting_up = UnhinderedWatch()
+        self._allowed: float | None = None  # of the limit, once the set-up's cost is known
         # Real ranks hang unless all cut at one iteration, so they go by counts, not by the clock.
         self.lockstep = False
         self.is_held = False  # the program is in a call that must be seen to its end
@@ -63,7 +68,7 @@ class Pacer(Tally):
         if this.family.holds_epochs and this.laps == self.timing.most_epochs:
             this.length, this.cut = this.at, True
             return True
-        if self.budget.limit == math.inf or (seconds < self.budget.limit and not self.lockstep):
+        if self.budget.limit == math.inf or not (self.lockstep or self._is_past_limit(seconds)):
             return False
         if this.is_drawn_from or self._phases.current == "forward":  # a graph is being built
             return False
@@ -92,8 +97,8 @@ class Pacer(Tally):
         done, limit = self._activity, self.budget.limit
         self._checks += 1
         passes = done.backwards if done.optimizers else done.forwards
-        if passes >= _WARM_UP or self._checks > 32 * _WARM_UP:
-            self.budget.start()
+        if self._allowed is None and (passes >= _WARM_UP or self._checks > 32 * _WARM_UP):
+            self._start()
         if limit == math.inf or self.is_held or (self._checks % 4 and not self.lockstep):
             return
         if self.lockstep:
@@ -109,6 +114,22 @@ class Pacer(Tally):
             is_stuck &= self._checks - lap_checks > 16 * LONG
         if (is_over or is_stuck) and self._has_trained():
             self.stop("its time was up")
+
+    def _start(self) -> None:
+        """A slow start leaves less time, so that the whole answer still comes in seconds."""
+        limit = self._allowed = self.budget.limit
+        if 1 <= self.pace.effort < math.inf and not self.timing.step_seconds:
+            excess = max(self._setting_up.seconds() - _SETTING_UP * limit, 0)
+            self._allowed = max(limit - excess, _LEFT * limit)
+        self.budget.start()
+
+    def _is_past_limit(self, seconds: float) -> bool:
+        """The time is cut short only for a run that is far from ending within it."""
+        limit = self.budget.limit
+        if seconds >= min(limit, self._thinned_at):
+            return True
+        is_late = self._allowed is not None and seconds >= self._allowed
+        return is_late and self._rest_of_run(seconds) > 2 * _FINISHING * limit
 
     def _has_trained(self) -> bool:
         done = self._activity
@@ -136,7 +157,7 @@ class Pacer(Tally):
         grace = _FINISHING if self.pace.effort >= 1 else _GRACE
         if self._thinned_at == math.inf and seconds + self._rest_of_run(seconds) < grace * limit:
             return False
-        outer_time = min(self._thinned_at, limit) + _OUTER * limit
+        outer_time = min(self._thinned_at, limit) + _OUTER * (self._allowed or limit)
         if this.is_outer:
             untold = this.laps if this.family.holds_folds else math.inf  # as from KFold.split
             return seconds > outer_time and (this.length or untold) > _STAGES
