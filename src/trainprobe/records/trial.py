@@ -157,6 +157,7 @@ class Trial(Generic[AnyTask]):
     pace: Pace = field(default_factory=Pace)
     weights: bool = True  # False is --no-weights
     explain_oom: bool = True  # follow a simulated OOM with a run that is not capped
+    own_failures: frozenset[str] = frozenset()  # where other trials showed it to fail by itself
     changes: tuple[Change, ...] = ()  # that have been applied to it, in order
     stacks: bool = False  # record the whole stack of each allocation
     timeout: float = 600.0

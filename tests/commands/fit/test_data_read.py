@@ -156,7 +156,7 @@ def test_a_large_slow_batch_is_widened_from_its_first_samples(program, workers):
             assert isinstance(torch.utils.data.get_worker_info().dataset, Photos)
         sizes = []
         for rows in DataLoader(Photos(), 2000, num_workers={workers}, worker_init_fn=start):
-            assert len(rows["name"]) == len(rows["label"]) == len(rows["x"]) == rows["x"][:, 0].sum().item()
+            assert len(rows["name"]) == len(rows["label"]) == rows["x"][:, 0].sum().item()
             sizes.append(len(rows["x"]))
             step(rows["x"].cuda())
         assert sizes == [2000] * 5 + [100]

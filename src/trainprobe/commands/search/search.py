@@ -9,6 +9,7 @@ from trainprobe.commands.search import reach
 from trainprobe.commands.search.accumulation import accumulating
 from trainprobe.commands.search.sizes import Outcome, Probe, bracket, next_size
 from trainprobe.commands.verdict.assess import Assessment, assess
+from trainprobe.commands.verdict.doubting import place_of_failure
 from trainprobe.commands.verdict.judge import judge
 from trainprobe.commands.verdict.room import wanted_room
 from trainprobe.commands.verdict.ruling import with_capacity
@@ -150,10 +151,13 @@ class _Searcher:
                 f"The program has only {ceiling and ceiling.size} samples to give, and the "
                 f"smallest size allowed is {self._sizes[0]}. Lower --min or --multiple-of."
             )
-        return next_size(probes, sizes, hints)
+        samples = {loop.samples for each in tried.values() for loop in each.activity.loops}
+        return next_size(probes, sizes, hints, sorted(filter(None, samples)))
 
     def run(self, size: int) -> None:
-        trial = self._resize(size)
+        raised = (a.record for a in self._found.assessments.values() if a.record.ending == "raised")
+        places = frozenset(filter(None, map(place_of_failure, raised)))
+        trial = replace(self._resize(size), own_failures=places)
         if self._is_quick:
             trial = replace(trial, pace=trial.pace.quick())
         if self._limits.effective:

@@ -28,9 +28,15 @@ class Probe:
 
 
 def next_size(
-    probes: Sequence[Probe], sizes: Sequence[int], hints: Sequence[Probe] = ()
+    probes: Sequence[Probe],
+    sizes: Sequence[int],
+    hints: Sequence[Probe] = (),
+    counts: Sequence[int] = (),
 ) -> int | None:
-    """One of the ascending `sizes`, or None when done. `hints` only inform the curve."""
+    """One of the ascending `sizes`, or None when done.
+
+    `hints` only inform the curve. `counts` are the lengths of the program's data sets.
+    """
     low, high = bracket(probes)
     if low is None and high is None:
         return _opening(probes, sizes, hints)
@@ -40,7 +46,7 @@ def next_size(
     if not left:
         return None
     if low and high and (high.outcome == "error" or _is_slow(probes, sizes)):
-        return _halve(probes, left, low, high)
+        return _halve(probes, left, low, high, counts)
     guess = _crossing([*probes, *hints], low, high)
     if high is None:
         assert low is not None
@@ -99,11 +105,17 @@ def _is_slow(probes: Sequence[Probe], sizes: Sequence[int]) -> bool:
     return len(_between(sizes, *bracket(probes))) * 4 > len(_between(sizes, low, high))
 
 
-def _halve(probes: Sequence[Probe], left: Sequence[int], low: Probe, high: Probe) -> int:
-    """Limits that raise an error, such as a longest sequence, tend to be powers of two."""
+def _halve(
+    probes: Sequence[Probe], left: Sequence[int], low: Probe, high: Probe, counts: Sequence[int]
+) -> int:
+    """Limits that raise an error tend to be a data set's length, or a power of two."""
     if high.outcome == "error":
         if (guess := _crossing(probes, low, None)) and guess < left[len(left) // 2]:
             return _at_most(left, guess)
+        if low.size in counts:
+            return left[0]
+        if count := next((count for count in counts if count in left), None):
+            return count
         power = 1 << (left[-1].bit_length() - 1)
         if power in left:
             return power

@@ -106,6 +106,8 @@ def _needs_another_run(trial: Trial, activity: Activity, timing: TimingOptions) 
 
 def _timed_trial(trial: Trial, seen: Activity, timing: TimingOptions, too_large: bool) -> Trial:
     if trial.device is None:  # only the loader is still to be timed
+        if timing.steps_only:
+            return replace(trial.doing(Observe(timing)), capped=not too_large)
         return replace(with_loader_timing(trial, timing), capped=not too_large)
     if trial.target.kind == "job" and len(seen.steps) > 1:
         step = statistics.median(b.clock - a.clock for a, b in pairwise(seen.steps))

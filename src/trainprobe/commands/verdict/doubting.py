@@ -51,8 +51,16 @@ def run(
 
 def may_be_our_fault(trial: Trial, record: Record) -> bool:
     failed = record.ending in ("raised", "exited") and not is_oom(trial, record)
+    if not failed or record.is_our_bug or place_of_failure(record) in trial.own_failures:
+        return False
     activity = activity_of(record)
-    return failed and not record.is_our_bug and bool(activity.shortened or activity.replayed)
+    return bool(activity.shortened or activity.replayed)
+
+
+def place_of_failure(record: Record) -> str:
+    """Its traceback's frames, without the message, which may hold a size."""
+    lines = record.traceback.splitlines()
+    return "\n".join(line for line in lines if line.lstrip().startswith("File "))
 
 
 def with_less_room(runner: Runner, trial: Trial, record: Record, fit: Fit) -> Fit:

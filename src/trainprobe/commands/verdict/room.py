@@ -22,8 +22,10 @@ def least_room(fit: Fit, activity: Activity, above: int = 0) -> int | None:
         return None  # its cache was filled by iterations that the record has dropped
     skipped = allocated - max(span.end.peak_allocated for span in activity.spans)
     low, high = max(allocated, above - outside) - skipped, again
+    # First the amount that decides the verdict, which the resolution must not blur.
+    middle = activity.capacity - safe_margin(activity, fit) - outside - skipped
     while high - low > _RESOLUTION * high:
-        middle = (low + high) // 2
+        middle = middle if low < middle < high else (low + high) // 2
         low, high = (middle, high) if rerun.reserved(middle) is None else (low, middle)
     return max(min(high + skipped, reserved) + outside, above + 1)
 

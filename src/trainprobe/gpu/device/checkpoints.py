@@ -1,5 +1,6 @@
 """Checkpoints of unknown values: not read when loading, and left as holes when saving."""
 
+import contextlib
 import functools
 import json
 import os
@@ -45,12 +46,25 @@ class _SparseArchive:
 
 
 def _save_with_holes() -> None:
-    save = torch.serialization._save
+    save, open_archive = torch.serialization._save, torch.serialization._open_zipfile_writer
 
     def saving(what: Any, archive: Any, *rest: Any) -> Any:
         return save(what, _SparseArchive(archive), *rest)
 
-    torch.serialization._save = saving
+    def opening(name_or_buffer: Any) -> Any:
+        if isinstance(name_or_buffer, str | os.PathLike):
+            _make_way(name_or_buffer)
+        return open_archive(name_or_buffer)
+
+    torch.serialization._save, torch.serialization._open_zipfile_writer = saving, opening
+
+
+def _make_way(path: Any) -> None:
+    """A file system waits for the disk when a large file is overwritten, but not when it is new."""
+    with contextlib.suppress(OSError):
+        old = os.lstat(path)
+        if old.st_size > _WORTH_IT and old.st_nlink == 1 and os.access(path, os.W_OK):
+            os.unlink(path)
 
 
 def _map_large_files() -> None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
@@ -19,6 +19,11 @@ _FEWEST = 4  # samples
 _IN_ONE_CALL = 1024  # the same, for a data set that fetches many at once
 _FEATURES = 1 << 20  # more floats than this are not kept on the virtual GPU
 _now = time.perf_counter  # the real one
+
+
+class Haste(NamedTuple):
+    affordable: float = 0.1  # seconds for a whole batch
+    glimpse: float = 0.04  # and for the beginning of one that would take longer
 
 
 @dataclass
@@ -70,20 +75,20 @@ def stacks(loader: DataLoader[Any]) -> bool:
 
 
 @contextmanager
-def hurried(loader: DataLoader[Any], seconds: float) -> Iterator[None]:
-    """An iterator that is started inside gives a `Few` for a batch that takes longer than that."""
+def hurried(loader: DataLoader[Any], haste: Haste) -> Iterator[None]:
+    """An iterator that is started inside gives a `Few` for each batch that would take long."""
     own = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
     if stacks(loader) and not isinstance(loader.dataset, IterableDataset):
-        vars(loader).update(dataset=_Hurried(loader.dataset, seconds), collate_fn=_collate)
+        vars(loader).update(dataset=_Hurried(loader.dataset, haste), collate_fn=_collate)
     try:
         yield
     finally:
         vars(loader).update(own)
 
 
-def some_batch(loader: DataLoader[Any], indices: list[Any], seconds: float) -> Any:
-    """A batch as large as that of those samples, read here within about that time."""
-    samples = _first_samples(loader.dataset, indices, seconds)
+def some_batch(loader: DataLoader[Any], indices: list[Any]) -> Any:
+    """A batch as large as that of those samples, read here and quickly."""
+    samples = _first_samples(loader.dataset, indices, Haste())
     if stacks(loader):
         batch = _collate(samples)
         return Widener()(batch) if isinstance(batch, Few) else batch
@@ -92,26 +97,31 @@ def some_batch(loader: DataLoader[Any], indices: list[Any], seconds: float) -> A
     return loader.collate_fn(samples)
 
 
-def _first_samples(dataset: Any, indices: list[Any], seconds: float) -> Any:
+def _first_samples(dataset: Any, indices: list[Any], haste: Haste) -> Any:
     size = _IN_ONE_CALL if _fetches_many(dataset) else 1
     if size > 1 and len(indices) <= size:
         return dataset.__getitems__(indices)
     samples, began = _Samples(), _now()
     samples.wanted = len(indices)
     for start in range(0, len(indices), size):
-        if start >= _FEWEST and _now() - began > seconds:
+        has_glimpsed = start >= _FEWEST and samples.seconds > haste.glimpse
+        if has_glimpsed and samples.whole_seconds() > haste.affordable:
             break
         part = indices[start : start + size]
         samples += dataset.__getitems__(part) if size > 1 else [dataset[part[0]]]
+        samples.seconds = _now() - began
         if len(samples) == 1:  # which may have opened files
-            samples.opening = _now() - began
-    samples.seconds = _now() - began
+            samples.opening = samples.seconds
     return samples
 
 
 class _Samples(list[Any]):
     wanted = 0
     opening = seconds = 0.0  # for the first, and for all
+
+    def whole_seconds(self) -> float:
+        each = (self.seconds - self.opening) / max(len(self) - bool(self.opening), 1)
+        return self.seconds + each * (self.wanted - len(self))
 
 
 def _collate(samples: Any) -> Any:
@@ -120,9 +130,8 @@ def _collate(samples: Any) -> Any:
     began, read = _now(), len(samples)
     batch = default_collate(samples)
     stacking = _now() - began
-    each = (samples.seconds - samples.opening) / (read - bool(samples.opening)) + stacking / read
-    saved = each * (samples.wanted - read)
-    return Few(batch, read, samples.wanted, samples.seconds + stacking + saved, saved)
+    whole = samples.whole_seconds() + stacking * samples.wanted / read
+    return Few(batch, read, samples.wanted, whole, whole - samples.seconds - stacking)
 
 
 def _fetches_many(dataset: Any) -> bool:
@@ -132,8 +141,8 @@ def _fetches_many(dataset: Any) -> bool:
 
 
 class _Hurried:
-    def __init__(self, dataset: Any, seconds: float) -> None:
-        vars(self).update(_dataset=dataset, _seconds=seconds)
+    def __init__(self, dataset: Any, haste: Haste) -> None:
+        vars(self).update(_dataset=dataset, _haste=haste)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -141,10 +150,10 @@ class _Hurried:
         return type(self._dataset)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Hurried, (self._dataset, self._seconds)
+        return _Hurried, (self._dataset, self._haste)
 
     def __getitems__(self, indices: list[Any]) -> list[Any]:
-        return _first_samples(self._dataset, indices, self._seconds)
+        return _first_samples(self._dataset, indices, self._haste)
 
     def __len__(self) -> int:
         return len(self._dataset)

@@ -20,7 +20,7 @@ from trainprobe.worker.observe.watcher import Watcher
 from trainprobe.worker.pace.batches import length_of
 from trainprobe.worker.pace.budget import Budget
 from trainprobe.worker.pace.feed import ReadAhead
-from trainprobe.worker.pace.hurry import Few, hurried
+from trainprobe.worker.pace.hurry import Few, Haste, hurried
 from trainprobe.worker.pace.source import Source, last_batches
 
 # In units of the time limit:
@@ -28,7 +28,7 @@ _CHEAP = 0.1  # for a pass, which is then read whole even if it cannot hide anyt
 _READING = 0.6  # for all loaders together
 _RECHECK = 0.002  # for the first batch of each later pass
 
-_HURRY = 0.05, 1.0  # the least and the most seconds for decoding one batch
+_SLOW = 0.5  # seconds, beyond which no batch is decoded whole
 _EVIDENCE = 8  # batches, in which a program that goes by their values will have done so
 _CLOSELY = 2  # batches
 _FEWEST = 2
@@ -174,18 +174,18 @@ class Reader:
         watcher, loader = self._watcher, self._loader
         began = _now()
         may_hurry = watcher.may_replay() and self._limit < math.inf
-        with hurried(loader, self._seconds_to_decode()) if may_hurry else nullcontext():
+        with hurried(loader, self._haste()) if may_hurry else nullcontext():
             self._ahead = ReadAhead(self._start())
         self._starting = _now() - began
         return self._ahead
 
-    def _seconds_to_decode(self) -> float:
-        """Enough for a whole batch, if a whole pass could be read in the time."""
-        workers, timing = self._loader.num_workers, self._watcher.pacer.timing
-        share = _READING * self._limit * max(workers, 1) / (self._data.batches or 1)
-        if not self._data.decides and self._source.is_checked and self._data.is_uniform:
-            share = 0.0
-        return max(min(share, _HURRY[1]), _HURRY[0], timing.loader_seconds / 4 if workers else 0)
+    def _haste(self) -> Haste:
+        """A batch is read whole if a whole pass could be, and might show something."""
+        data, workers = self._data, self._loader.num_workers
+        share = _READING * self._limit * max(workers, 1) / (data.batches or 1)
+        affordable = 0.0 if data.is_uniform and not data.decides else min(share, _SLOW)
+        timing = self._watcher.pacer.timing.loader_seconds if workers else 0
+        return Haste(affordable, max(Haste().glimpse, timing / 4))
 
     def _whole(self, batch: Any) -> Any:
         return self._source.widen(batch) if isinstance(batch, Few) else batch

@@ -17,7 +17,6 @@ from trainprobe.worker.pace.replay.surroundings import Surroundings
 _POOL = 16  # batches
 _POOL_ELEMENTS = 16 << 20
 _SPOT_CHECKS = 16
-_HURRY = 0.1  # seconds, for a batch that is made here
 _PARTS = 32
 
 
@@ -129,7 +128,7 @@ class Source:
             whole = template.build(template.allocate(), ())
             return self._template(each_column(lambda column: column[:rest], whole))
         try:
-            return self._template(some_batch(loader, list(range(rest)), _HURRY))
+            return self._template(some_batch(loader, list(range(rest))))
         except Exception:  # it can only be read in a worker, or by other keys
             return None
 
@@ -146,7 +145,7 @@ def last_batches(loader: DataLoader[Any]) -> list[Any]:
             read = list(itertools.islice(iter(loader.dataset), size))
             return [loader.collate_fn(read), loader.collate_fn(read[: samples % size])]
         indices = list(itertools.islice(sampler, size))
-        return [some_batch(loader, part, _HURRY) for part in (indices, indices[: samples % size])]
+        return [some_batch(loader, part) for part in (indices, indices[: samples % size])]
     except Exception:  # it can only be read in a worker
         return []
 
