@@ -31,7 +31,7 @@ def beside_memtracker(runner: Runner) -> None:
     their_work = statistics.median(float(output.split()[0]) for _, _, output in theirs)
     whole = statistics.median(fit("--gpu", "t4", script)[0] for _ in range(ROUNDS))
     for what, ours, other, target in (
-        ("after imports", after_imports(runner, "t4", script), their_work, 5),
+        ("after imports", after_imports(runner, "t4", script), their_work, 20),
         ("whole process", whole, their_whole, 2),
     ):
         figure = f"{ours:.2f} s, {other:.2f} s: {other / ours:.1f}x"

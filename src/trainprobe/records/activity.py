@@ -2,7 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from trainprobe.records.loops import Branch, Data, Loop, Position, Times, no_times
@@ -34,6 +35,13 @@ class Allocation:
     died: int | None = None
     role: Role = ""
     is_optional: bool = False  # a workspace that its kernel can do without
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        """Several times quicker than by name, and a record holds tens of thousands."""
+        return Allocation, _allocation_fields(self)
+
+
+_allocation_fields = attrgetter(*(each.name for each in fields(Allocation)))
 
 
 class SegmentChange(NamedTuple):

@@ -6,6 +6,7 @@ never block it, and a kill in the middle of a message spoils nothing else.
 
 import contextlib
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -76,6 +77,7 @@ class Channel:
         """Send the record and end the process at once, from any thread."""
         if os.getpid() == self._pid:
             self._lock.acquire()  # for good: the first caller wins
+            gc.disable()  # it would walk the whole record again and again
             try:
                 data = pickle.dumps(record)
             except Exception as error:

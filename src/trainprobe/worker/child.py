@@ -21,6 +21,9 @@ def prepare(trial: Trial[Any]) -> None:
     from trainprobe.worker.devices import select  # imports torch
 
     select.prepare(trial)
+    if trial.gpu is not None:  # or each trial would import them
+        for name in ("devices.simulated", "tasks.simulating"):
+            importlib.import_module(f"trainprobe.worker.{name}")
 
 
 def main(path: str) -> NoReturn:

@@ -112,6 +112,24 @@ def test_an_error_above_some_size(find):
     assert "only 16 positions" in answer.limit
 
 
+def test_an_error_at_a_data_sets_length_is_found_at_once(find):
+    answer, _ = find(
+        """
+    loader = lambda count: torch.utils.data.DataLoader(torch.zeros(count, 64), N)
+    for x in loader(60_000):
+        model(x.cuda()).sum().backward()
+        optimizer.step()
+    with torch.no_grad():
+        model(next(iter(held_out := loader(3_217))).cuda()).view(N)
+        for x in held_out:
+            model(x.cuda())
+    """,
+        memory="4GiB",
+    )
+    assert (answer.batch_size, answer.limited_by) == (3_217, "error")
+    assert len(answer.trials) <= 7
+
+
 def test_a_size_that_the_program_halves_has_not_run(find):
     answer, _ = find(
         """

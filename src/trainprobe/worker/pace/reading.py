@@ -183,7 +183,7 @@ class Reader:
         """A batch is read whole if a whole pass could be, and might show something."""
         data, workers = self._data, self._loader.num_workers
         share = _READING * self._limit * max(workers, 1) / (data.batches or 1)
-        affordable = 0.0 if data.is_uniform and not data.decides else min(share, _SLOW)
+        affordable = share if data.decides else 0.0 if data.is_uniform else min(share, _SLOW)
         timing = self._watcher.pacer.timing.loader_seconds if workers else 0
         return Haste(affordable, max(Haste().glimpse, timing / 4))
 
@@ -266,6 +266,8 @@ class Reader:
             self._read += 1
             batch = self._whole(batch)
             self._note(batch, few.read / few.wanted if few else 1.0)
+            if few:
+                self._is_uniform()  # so that the answer can say whether the rest matters
         if is_modelled:
             self._wait_for_workers()
         return batch

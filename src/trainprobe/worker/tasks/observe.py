@@ -67,7 +67,9 @@ def start_watching(trial: Trial, channel: Channel, counts_memory: bool = True) -
     if not trial.weights:
         weights.skip_pretrained(channel.scratch)
     if trial.gpu is not None:
-        _simulate(trial, watcher, channel)
+        from trainprobe.worker.tasks import simulating  # which needs the virtual GPU
+
+        simulating.install(trial, watcher, channel)
     _report_before_timeout(trial, watcher, channel)
     return watcher
 
@@ -83,24 +85,6 @@ def _pace(trial: Trial) -> Pace:
     if trial.options.thorough and pace.effort >= 1:
         return replace(pace, effort=math.inf)
     return replace(pace, seconds=min(pace.seconds, trial.timeout / _LIMITS_IN_TIMEOUT))
-
-
-def _simulate(trial: Trial, watcher: Watcher, channel: Channel) -> None:
-    from trainprobe.gpu.device import ends
-    from trainprobe.worker.devices import management, program_time
-    from trainprobe.worker.devices.predicted_clock import PredictedClock
-    from trainprobe.worker.pace.generation import install as generation
-    from trainprobe.worker.pace.replay import install
-
-    assert isinstance(watcher.device.clock, PredictedClock)
-    ends.set_end(trial.pace.guess)
-    program_time.serve(watcher.device.clock)
-    if trial.disguise == "cuda":
-        management.serve(channel.scratch)
-    if trial.values == "fast" and trial.gpu and trial.gpu.count == 1:  # replay knows one ledger
-        watcher.replays = True
-        install.install(watcher)
-        generation.install(watcher)
 
 
 def _report_before_timeout(trial: Trial, watcher: Watcher, channel: Channel) -> None:
