@@ -91,13 +91,13 @@ def test_data_that_is_not_read_again_hides_nothing(program, body):
 def test_slow_data_of_one_shape_is_not_all_read(program):
     fit = program(data(seconds=0.003))
     assert (fit.verdict, fit.complete, fit.updates) == ("fits", True, 120)
-    assert any("of 20 batches" in text for text in fit.assumptions)
+    assert any(" 20 batches" in text for text in fit.assumptions)
 
 
 def test_slow_data_that_could_hide_more_leaves_the_answer_incomplete(program):
     fit = program(data(seconds=0.02, batch="length.max()"))
     assert (fit.verdict, fit.complete) == ("fits", False)
-    assert any("of 20 batches" in text for text in fit.incomplete_reasons)
+    assert any(" 20 batches" in text for text in fit.incomplete_reasons)
 
 
 def test_a_stream_runs_to_its_end(program):
@@ -151,7 +151,7 @@ def test_a_large_slow_batch_is_widened_from_its_first_samples(program, workers):
             def __getitem__(self, index):
                 import time; began = time.process_time()
                 while time.process_time() < began + 0.01: pass
-                return {{"x": torch.ones(1024), "label": index % 3, "name": str(index)}}
+                return {{"x": torch.ones(1024), "label": index % 3, "name": f"{{index:05}}"}}
         def start(number):
             assert isinstance(torch.utils.data.get_worker_info().dataset, Photos)
         sizes = []
@@ -163,4 +163,4 @@ def test_a_large_slow_batch_is_widened_from_its_first_samples(program, workers):
     """,
         timeout=40,
     )  # decoding it all would take 100 s
-    assert (fit.verdict, fit.complete, fit.batch_size) == ("fits", True, 2000)
+    assert (fit.verdict, fit.incomplete_reasons, fit.batch_size) == ("fits", [], 2000)

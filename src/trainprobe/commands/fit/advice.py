@@ -12,6 +12,7 @@ from trainprobe.commands.verdict.assess import Assessment, assess
 from trainprobe.errors import UsageError
 from trainprobe.gpu.catalogue.cards import find_gpu
 from trainprobe.records.results import Fit, Remedy
+from trainprobe.records.wording import listed
 from trainprobe.runner.runner import Runner
 
 _SECONDS = 120.0  # for each GPU; no further remedy is begun after this
@@ -39,10 +40,18 @@ def advise(runner: Runner, assessment: Assessment, epochs: float | None = None) 
     if not base.trial.options.thorough:
         base = replace(base, trial=replace(base.trial, pace=base.reach or base.trial.pace.quick()))
     case, deadline = Case(runner, base, epochs), time.monotonic() + _SECONDS
-    helped, late = _each_alone(case, deadline)
+    recipes, thorough = dict(_recipes()), base.trial.options.thorough
+    slow = {
+        n: recipes.pop(n) for n, each in [*recipes.items()] if not thorough and each.is_slow(case)
+    }
+    helped, late = _each_alone(case, recipes, deadline)
     here = {name: t for name, t in helped.items() if _is_same_hardware(t.assessment, base)}
-    if here and not any(_fits(tested) for tested in here.values()):
-        helped |= _combined(case, here, deadline)
+    if not any(_fits(tested) for tested in here.values()):
+        helped |= _combined(case, here, deadline) if here else {}
+        more, later = _each_alone(case, slow, deadline)
+        helped, late = helped | more, late + later
+    elif slow:
+        case.notes.append(f"Pass --thorough to try {listed(list(slow))} too, which takes longer.")
     ranked = sorted(helped.items(), key=lambda item: _rank(item[1].assessment, base))
     if late:
         case.notes.append(f"Not tried, as it was taking long: {', '.join(late)}.")
@@ -51,9 +60,10 @@ def advise(runner: Runner, assessment: Assessment, epochs: float | None = None) 
     return replace(fit, remedies=[_remedy(*each) for each in ranked], advice=case.notes)
 
 
-def _each_alone(case: Case, deadline: float) -> tuple[dict[str, Tested], list[str]]:
+def _each_alone(
+    case: Case, recipes: dict[str, Recipe], deadline: float
+) -> tuple[dict[str, Tested], list[str]]:
     """The remedies that helped, and those for which there was no time."""
-    recipes = dict(_recipes())
     own = {name: replace(case, notes=[]) for name in recipes}
 
     def attempt(name: str) -> Tested | Literal["late"] | None:

@@ -54,3 +54,4 @@ class Recipe:
     attempt: Callable[[Case], Tested | None]
     order: int  # from the least intrusive, which is also how they are combined
     combines: bool = True  # it may be added to others when none is enough alone
+    is_slow: Callable[[Case], bool] = lambda case: False  # then it waits until nothing else helps

@@ -80,6 +80,8 @@ def share_read(data: Data) -> str:
     if data.share is None:
         return f"{data.read:,.0f} batches"
     percent = f"{data.share:.0%}" if data.share >= 0.01 else "under 1%"
+    if data.read % 1:  # only the first samples of some were decoded
+        return f"{percent} of the samples in {data.batches:,} batches"
     return f"{data.read:,.0f} of {data.batches:,} batches ({percent})"
 
 

@@ -14,10 +14,11 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 from trainprobe.worker.nesting import mapped
+from trainprobe.worker.pace.budget import Budget
 
 _FEWEST = 4  # samples
 _IN_ONE_CALL = 1024  # the same, for a data set that fetches many at once
-_FEATURES = 1 << 20  # more floats than this are not kept on the virtual GPU
+_IMAGES = 1 << 22  # floats; the virtual GPU would not keep so many
 _now = time.perf_counter  # the real one
 
 
@@ -37,27 +38,20 @@ class Few:
     saved: float  # of those
 
 
-class Widener:
-    """Makes whole batches. Those of one loader share their images, which decide nothing."""
+def widened(few: Few, keeps_values: bool) -> Any:
+    """The whole batch. Unless it `keeps_values`, a large stack of images is left as zeros."""
+    from trainprobe.gpu.device import hollow
 
-    def __init__(self) -> None:
-        self._images: dict[object, torch.Tensor] = {}
+    def widen(column: Any) -> Any:
+        if not isinstance(column, torch.Tensor):
+            return type(column)(column[n % len(column)] for n in range(few.wanted))
+        shape = torch.Size([few.wanted, *column.shape[1:]])
+        is_images = column.is_cpu and column.is_floating_point() and shape.numel() > _IMAGES
+        if is_images and not keeps_values:
+            return hollow.like(torch.empty(shape, dtype=column.dtype, device="meta"))
+        return column[torch.arange(few.wanted, device=column.device) % len(column)]
 
-    def __call__(self, few: Few) -> Any:
-        earlier, self._images = self._images, {}
-
-        def widen(column: Any) -> Any:
-            if not isinstance(column, torch.Tensor):
-                return type(column)(column[n % len(column)] for n in range(few.wanted))
-            key = len(self._images), few.wanted, column.shape[1:], column.dtype
-            whole = earlier.get(key)
-            if whole is None:
-                whole = column[torch.arange(few.wanted, device=column.device) % len(column)]
-            if whole.is_cpu and whole.is_floating_point() and whole.numel() > _FEATURES:
-                self._images[key] = whole
-            return whole.detach()
-
-        return each_column(widen, few.batch)
+    return each_column(widen, few.batch)
 
 
 def each_column(change: Callable[[Any], Any], batch: Any) -> Any:
@@ -86,12 +80,12 @@ def hurried(loader: DataLoader[Any], haste: Haste) -> Iterator[None]:
         vars(loader).update(own)
 
 
-def some_batch(loader: DataLoader[Any], indices: list[Any]) -> Any:
+def some_batch(loader: DataLoader[Any], indices: list[Any], keeps_values: bool) -> Any:
     """A batch as large as that of those samples, read here and quickly."""
     samples = _first_samples(loader.dataset, indices, Haste())
     if stacks(loader):
         batch = _collate(samples)
-        return Widener()(batch) if isinstance(batch, Few) else batch
+        return widened(batch, keeps_values) if isinstance(batch, Few) else batch
     if isinstance(samples, _Samples):
         samples = [samples[position % len(samples)] for position in range(len(indices))]
     return loader.collate_fn(samples)
@@ -102,11 +96,13 @@ def _first_samples(dataset: Any, indices: list[Any], haste: Haste) -> Any:
     if size > 1 and len(indices) <= size:
         return dataset.__getitems__(indices)
     samples, began = _Samples(), _now()
-    samples.wanted = len(indices)
+    samples.wanted, budget = len(indices), Budget(haste.affordable)
+    budget.start()
     for start in range(0, len(indices), size):
-        has_glimpsed = start >= _FEWEST and samples.seconds > haste.glimpse
-        if has_glimpsed and samples.whole_seconds() > haste.affordable:
-            break
+        if start >= _FEWEST and samples.seconds > haste.glimpse:
+            own = min(budget.seconds() / samples.seconds, 1)  # the share that was not other work
+            if samples.whole_seconds() * own > max(haste.affordable, 2 * haste.glimpse):
+                break
         part = indices[start : start + size]
         samples += dataset.__getitems__(part) if size > 1 else [dataset[part[0]]]
         samples.seconds = _now() - began

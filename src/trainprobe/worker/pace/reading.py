@@ -20,8 +20,9 @@ from trainprobe.worker.observe.watcher import Watcher
 from trainprobe.worker.pace.batches import length_of
 from trainprobe.worker.pace.budget import Budget
 from trainprobe.worker.pace.feed import ReadAhead
-from trainprobe.worker.pace.hurry import Few, Haste, hurried
+from trainprobe.worker.pace.hurry import Few, Haste, hurried, widened
 from trainprobe.worker.pace.source import Source, last_batches
+from trainprobe.worker.processes import cores
 
 # In units of the time limit:
 _CHEAP = 0.1  # for a pass, which is then read whole even if it cannot hide anything
@@ -167,7 +168,7 @@ class Reader:
 
     def skip_to_short_batch(self) -> bool:
         """Make a full batch and the short one all that is left. False if it ends on a full one."""
-        self._rest = last_batches(self._loader) or None
+        self._rest = last_batches(self._loader, self._data.decides) or None
         return self._rest is not None
 
     def _begin(self) -> ReadAhead:
@@ -182,13 +183,13 @@ class Reader:
     def _haste(self) -> Haste:
         """A batch is read whole if a whole pass could be, and might show something."""
         data, workers = self._data, self._loader.num_workers
-        share = _READING * self._limit * max(workers, 1) / (data.batches or 1)
+        share = _READING * self._limit * min(workers or 1, cores()) / (data.batches or 1)
         affordable = share if data.decides else 0.0 if data.is_uniform else min(share, _SLOW)
         timing = self._watcher.pacer.timing.loader_seconds if workers else 0
         return Haste(affordable, max(Haste().glimpse, timing / 4))
 
     def _whole(self, batch: Any) -> Any:
-        return self._source.widen(batch) if isinstance(batch, Few) else batch
+        return widened(batch, self._data.decides) if isinstance(batch, Few) else batch
 
     def _note_use(self) -> None:
         watcher, data = self._watcher, self._data

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainprobe.records.loops import Data, Feed
 from trainprobe.worker.pace.batches import Extremes, Shapes, length_of, shapes
-from trainprobe.worker.pace.hurry import Widener, each_column, some_batch, stacks
+from trainprobe.worker.pace.hurry import each_column, some_batch, stacks
 from trainprobe.worker.pace.replay.surroundings import Surroundings
 
 _POOL = 16  # batches
@@ -30,7 +30,6 @@ class Source:
         self.seconds = 0.0  # and on the program's clock
         self.first_cost = 0.0  # of a pass's first, with starting its workers
         self.feed: Feed | None = None
-        self.widen = Widener()
         self._is_repeatable = data.batches is not None and not _is_stream(loader)
         self._dataset = _reference(loader.dataset)
         self._timed = self._elements = 0
@@ -128,12 +127,12 @@ class Source:
             whole = template.build(template.allocate(), ())
             return self._template(each_column(lambda column: column[:rest], whole))
         try:
-            return self._template(some_batch(loader, list(range(rest))))
+            return self._template(some_batch(loader, list(range(rest)), True))
         except Exception:  # it can only be read in a worker, or by other keys
             return None
 
 
-def last_batches(loader: DataLoader[Any]) -> list[Any]:
+def last_batches(loader: DataLoader[Any], keeps_values: bool) -> list[Any]:
     """A full batch and one as short as the last, if the samples do not fill that."""
     batching: Any = loader.batch_sampler
     size, sampler = getattr(batching, "batch_size", None), getattr(batching, "sampler", ())
@@ -145,7 +144,8 @@ def last_batches(loader: DataLoader[Any]) -> list[Any]:
             read = list(itertools.islice(iter(loader.dataset), size))
             return [loader.collate_fn(read), loader.collate_fn(read[: samples % size])]
         indices = list(itertools.islice(sampler, size))
-        return [some_batch(loader, part) for part in (indices, indices[: samples % size])]
+        parts = indices, indices[: samples % size]
+        return [some_batch(loader, part, keeps_values) for part in parts]
     except Exception:  # it can only be read in a worker
         return []
 

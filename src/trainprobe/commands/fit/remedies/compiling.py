@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.commands.fit.case import Case, Recipe, Tested
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from trainprobe.worker.observe.watcher import Watcher
 
 _TRITON_SINCE = (7, 0)
+_MANY_SHAPES = 16  # a transformer has about ten, and a ResNet over twenty
 _LARGEST_SAVING = 0.6  # of the activations. Analysing takes seconds, so hopeless cases are spared
 
 
@@ -37,17 +39,29 @@ class Compiling(Change):
         around_models(watcher, call)
 
 
-def compiling(case: Case) -> Tested | None:
+def _may_help(case: Case) -> bool:
     fit, gpu = case.base.fit, case.trial.gpu
     if gpu is None or gpu.platform != "cuda" or gpu.count > 1 or gpu.capability < _TRITON_SINCE:
-        return None
+        return False
     if case.activity.compiled_calls or case.activity.uncompiled or case.trial.values == "real":
-        return None
+        return False
     parts = fit.breakdown_bytes
     movable = sum(parts.get(name, 0) for name in ("activations", "temporaries", "fragmentation"))
-    if (fit.peak_device_bytes or 0) - _LARGEST_SAVING * movable > (fit.capacity_bytes or 0):
+    return (fit.peak_device_bytes or 0) - _LARGEST_SAVING * movable <= (fit.capacity_bytes or 0)
+
+
+def _is_slow(case: Case) -> bool:
+    """Blocks that repeat are analysed once, so the cost follows the shapes of the weights."""
+    shapes = {each.requested for each in case.activity.allocations if each.role == "weights"}
+    return _may_help(case) and len(shapes) > _MANY_SHAPES
+
+
+def compiling(case: Case) -> Tested | None:
+    if not _may_help(case):
         return None
-    tested = case.test(Compiling())
+    # It is combined with nothing, so a run that still fails has nothing more to tell.
+    once = replace(case.base, trial=replace(case.trial, explain_oom=False))
+    tested = replace(case, base=once).test(Compiling())
     if not tested or tested.assessment.activity.uncompiled:
         return None
     if not (model := tested.assessment.activity.changed.get("compiled")):
@@ -57,4 +71,4 @@ def compiling(case: Case) -> Tested | None:
     return tested
 
 
-RECIPE = Recipe(compiling, order=90, combines=False)
+RECIPE = Recipe(compiling, order=90, combines=False, is_slow=_is_slow)
