@@ -284,6 +284,8 @@ def test_the_memory_budget_is_honoured(card):
     full = kept(torch.compile(model), x)[0]
     with torch._functorch.config.patch(activation_memory_budget=0.3):
         assert kept(torch.compile(model), x)[0] < 0.5 * full
+    with torch._functorch.config.patch(activation_memory_budget=0.9):
+        assert kept(torch.compile(model), x)[0] > 0.5 * full
 
 
 def test_repeated_blocks_are_analysed_once(card, asked, monkeypatch):

@@ -30,8 +30,9 @@ _START = (
 
 
 def fingerprint(*parts: Any) -> str:
-    """Floats are left out: learning rates change with every step, and decide nothing."""
-    return hashlib.sha256(_FLOAT.sub("", repr(parts)).encode()).hexdigest()[:32]
+    """Only settings keep their floats. A trace's are rates, which change and decide nothing."""
+    texts = (repr(p) if isinstance(p, Settings) else _FLOAT.sub("", repr(p)) for p in parts)
+    return hashlib.sha256(" ".join(texts).encode()).hexdigest()[:32]
 
 
 def outline(trace: Trace) -> str:
