@@ -83,7 +83,7 @@ def test_trainer_by_epoch(probe):
     )
     assert_whole_run(found)
     assert schedule(found) == (30, 30, 30)
-    assert "trained to step 7500" in found.fit.output
+    assert "trained to step 7500" in found.fit.output and found.activity.position.step == 7500
     lengths = {shape[1] for shape in embedded_shapes(found.record.findings)}
     assert max(lengths) == 96
 

@@ -42,6 +42,11 @@ class Tally:
                 return Position(step, each.at + 1 if each.counter is None else each.counter)
         return Position(step)
 
+    def reached(self, step: int) -> None:
+        """A trainer knows its count, which a loader that reads ahead would put too low."""
+        if self._skipped_steps:
+            self._skipped_steps = max(step - self._activity.updates, 0)
+
     def idle_phase(self) -> Phase:
         """What the program is doing, if it is not running a model."""
         backwards = self._activity.backwards

@@ -39,6 +39,7 @@ class _Callback:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._epochs: Epochs | None = None
+        self._last_step: int | None = None  # of the whole program, once it has trained to its end
 
     @property
     def epochs(self) -> Epochs:
@@ -48,6 +49,8 @@ class _Callback:
     def end(self) -> None:
         if self._epochs is not None:
             self._epochs.end()
+        if self._last_step is not None:
+            self._watcher.pacer.reached(self._last_step)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self.end()  # auto_find_batch_size begins again after an OOM
@@ -57,6 +60,7 @@ class _Callback:
         self._epoch = int(state.epoch or 0)
         self._milestones = _milestones(args, state)
         self._loaders: list[Pass] = []
+        self._steps_before = self._watcher.pacer.position().step - state.global_step
         self._late_steps = 0
         self._jumped_to_end = False
         evaluations = self._count(args.eval_strategy, state.eval_steps, state)
@@ -91,6 +95,10 @@ class _Callback:
         self.epochs.lap()
         if self.epochs.cut and not self._jumped_to_end:
             state.epoch = max(state.epoch, math.ceil(self._total) - 1)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step >= state.max_steps:
+            self._last_step = self._steps_before + state.max_steps
 
     def _wants_more(self) -> bool:
         return bool(self._milestones) or (self._is_last_epoch() and not self._jumped_to_end)
