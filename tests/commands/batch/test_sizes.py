@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainprobe.commands.search.sizes import Probe, bracket, next_size
+from trainprobe.commands.search.sizes import EXACT, Probe, bracket, next_size
 
 
 def run(probe, sizes=range(1, 2**24)):
@@ -51,7 +51,14 @@ def test_the_answer_was_run_and_the_next_size_ruled_out(
         assert tried[sizes[0]] == "over"
     else:
         assert tried[found] == "good"
-        assert found == sizes[-1] or tried[found + step] == "over"
+        following = min((size for size in tried if size > found), default=found)
+        assert found == sizes[-1] or tried[following] == "over"
+        assert following - found <= step + (found // 128 if found > EXACT else 0)
+
+
+def test_a_size_of_millions_is_not_narrowed_to_the_last_digit():
+    found, tried = run(curve(7_000_000, noise=0.002))
+    assert found == pytest.approx(7_000_000, rel=0.01) and len(tried) <= 11
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)

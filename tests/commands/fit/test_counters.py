@@ -2,6 +2,8 @@
 
 # ruff: noqa: E501 (programs are quoted whole)
 
+import re
+
 import pytest
 
 EPOCHS = """
@@ -109,3 +111,13 @@ def test_what_rare_work_keeps_is_projected_by_its_share(program, kept, expected)
     """)
     assert fit.verdict == expected
     assert expected == "fits" or fit.peak_allocated_bytes == pytest.approx(50 << 29, rel=0.05)
+
+
+def test_steps_are_counted_at_their_rate_once_a_buffer_has_filled(program):
+    fit = program("""
+        for tick in range(2_000_000):
+            if tick > 20_000 and tick % 10 == 0:
+                step(batch(8))
+    """)
+    total = re.search(r"of ([\d,]+) steps", fit.incomplete_reasons[0])[1].replace(",", "")
+    assert int(total) == pytest.approx(198_000, rel=0.05)

@@ -10,6 +10,7 @@ from trainprobe.commands.options.entry import Caller, entry
 from trainprobe.commands.options.setup import TargetLike, Where, check_epochs, make_target
 from trainprobe.commands.search import accumulation, reach
 from trainprobe.commands.search.search import REAL_SHARE, Limits, Search, search
+from trainprobe.commands.search.sizes import EXACT
 from trainprobe.commands.speed.timed import timed
 from trainprobe.commands.verdict.assess import about, assess
 from trainprobe.commands.verdict.ranks import global_batch
@@ -212,6 +213,7 @@ def _limit(found: Search, limits: Limits) -> str:
     share = f" in {limits.fraction * 100:g}% of the memory" * (cause == "fraction")
     if found.size is None:
         return f"Nothing fits{share}: {cannot_shrink(stop, fit)}"
+    following = "The next size" + " that was tried" * (found.size > EXACT)
     if fit.verdict == "tight":
-        return f"The next size, {stop}, is within the prediction's error of running out of memory."
-    return f"The next size, {stop}, does not fit{share}."
+        return f"{following}, {stop}, is within the prediction's error of running out of memory."
+    return f"{following}, {stop}, does not fit{share}."

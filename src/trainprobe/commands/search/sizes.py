@@ -16,6 +16,7 @@ _START = 8
 _FIRST_LEAP, _LEAP = 16, 8  # a size may be an image's side, and its cost a square or a cube
 _APART = 1.15  # closer sizes differ more by fragmentation than by slope
 _PATIENCE = 4  # trials that may pass without halving the interval
+EXACT, _GRAINS = 1 << 16, 256  # above that size, a limit of memory is found to one such part
 _OVERSHOOT = 0.03  # of a curve that knows nothing of fragmentation
 
 
@@ -43,6 +44,9 @@ def next_size(
     if low and high and high.outcome == "error" and (beyond := _past_hole(probes, sizes, high)):
         return beyond
     left = _between(sizes, low, high)
+    if low and high and high.outcome == "over" and low.size > EXACT:
+        grain = low.size // _GRAINS
+        left = left[bisect_left(left, low.size + grain) : bisect_right(left, high.size - grain)]
     if not left:
         return None
     if low and high and (high.outcome == "error" or _is_slow(probes, sizes)):

@@ -4,7 +4,8 @@ They are followed by their values, whatever they are called and wherever they ar
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch.compiler import is_compiling
@@ -109,6 +110,17 @@ def begin() -> None:
     """The program has reached its model."""
     global _has_begun
     _has_begun = True
+
+
+@contextmanager
+def unheard() -> Iterator[None]:
+    """While tests are tried on numbers that the program has not come to."""
+    global _has_begun
+    before, _has_begun = _has_begun, False
+    try:
+        yield
+    finally:
+        _has_begun = before
 
 
 def added(number: int, before: Any, amount: Any) -> Any:

@@ -48,6 +48,7 @@ class Pass:
     mark: Times = field(default_factory=no_times)  # when the iteration began
     at: int = 0  # iterations behind it in the real run
     skipped: int = 0
+    idle: int = 0  # iterations before its first update
     laps: int = 0  # iterations that ran, since the first that touched a model
     lap_times: LapTimes = field(default_factory=LapTimes)
     series: Series = field(default_factory=Series)

@@ -69,6 +69,8 @@ class Tally:
     def lap(self, this: Pass) -> bool:
         """Note the end of an iteration. False if the loop has had nothing to do with a model."""
         this.at += 1
+        if self._activity.updates == this.start[0]:
+            this.idle = this.at
         if this.family is None and self.work() == this.start:
             return False
         clock = self._device.clock
@@ -115,8 +117,7 @@ class Tally:
                 self._activity.has_advanced = True
             this.mark = plus(this.mark, times)
             family.warm, family.warm_count = plus(family.warm, times), family.warm_count + count
-            steps = family.steps + self.position().step - this.start_step
-            self._skipped_steps += count * steps / (family.loop.iterations + this.at)
+            self._skipped_steps += count * self._steps_in_a_lap(this, family)
             self._growth.project(this, family, count, mix)
             this.at, this.skipped = this.at + count, this.skipped + count
             self._note_milestone(sum(clock.times))
@@ -156,6 +157,13 @@ class Tally:
             self.end(each, is_left=True)
             if each.family:
                 each.family.loop.is_unfinished = True
+
+    def _steps_in_a_lap(self, this: Pass, family: Family) -> float:
+        """A long wait before the first update, as while a buffer fills, does not come again."""
+        steps, laps = self.position().step - this.start_step, this.at - this.idle
+        if family.loop.passes == 1 and steps > 1 and this.idle * steps > 2 * laps:
+            return (steps - 1) / max(laps - 1, 1)
+        return (family.steps + steps) / (family.loop.iterations + this.at)
 
     def _attach(self, this: Pass) -> Family:
         parent = this.parent and (this.parent.family or self._attach(this.parent))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
+from trainprobe.worker.pace import counters
 from trainprobe.worker.pace.batches import Extremes
 from trainprobe.worker.pace.passes import Pass
 from trainprobe.worker.pace.tally import Tally
@@ -33,6 +34,15 @@ def answers(tests: list[Test], value: int) -> Answers:
         tests[:] = [t for t, answer in zip(tests, found, strict=True) if isinstance(answer, int)]
         return answers(tests, value)
     return tuple(map(bool, found))
+
+
+def _answers_ahead(tests: list[Test], numbers: Sequence[int]) -> list[Answers]:
+    """One test at a time, which is several times quicker for a million iterations."""
+    with counters.unheard():
+        try:
+            return list(zip(*[list(map(bool, map(t, numbers))) for t in tests], strict=True))
+        except Exception:
+            return [answers(tests, number) for number in numbers]
 
 
 def _answer(test: Test, value: int) -> Any:
@@ -59,8 +69,8 @@ class Visits:
         self._stride = source.step if isinstance(source, range) and self._is_range else 1
         self._kinds: list[Answers] = []
         if tests and this.counter is not None and (self._is_numbered or self._is_indexed):
-            ahead = range(min(_SEARCH, _SEARCH if self._left is None else self._left))
-            self._kinds = [answers(tests, int(self._number(index))) for index in ahead]
+            count = min(_SEARCH, _SEARCH if self._left is None else self._left)
+            self._kinds = _answers_ahead(tests, self._numbers(count))
         self._planned = sorted(self._plan(), reverse=True)
 
     def items(self, tally: Tally) -> Iterator[Any]:
@@ -129,6 +139,11 @@ class Visits:
         if self._is_listed and not self._is_numbered:
             return self._source[index - (self._left or 0)]
         return self._first + self._stride * (index + 1)
+
+    def _numbers(self, count: int) -> Sequence[int]:
+        if self._is_listed and not self._is_numbered:
+            return [int(self._number(index)) for index in range(count)]
+        return range(self._number(0), self._number(count), self._stride)
 
     def _item(self, index: int) -> Any:
         feeder = self._this.feeder
