@@ -55,6 +55,8 @@ def next_size(
     if high is None:
         assert low is not None
         leap = low.size * (_FIRST_LEAP if len(probes) == 1 else _LEAP)
+        if len(probes) > 1 and sizes[-1] in counts:  # a batch, whose cost is a line
+            leap = sizes[-1]
         stalled = sum(p.size * _APART > low.size for p in probes) - _PATIENCE
         wanted = max(leap if guess is None else guess, low.size + 2**stalled)
         return _at_most(left, min(wanted, leap))

@@ -17,7 +17,7 @@ from trainprobe.worker.queueing import UnhinderedWatch
 _GRACE = 1.9  # for a run, or a first evaluation, that would be over by then
 _FINISHING = 3.0  # the same for a verdict's own run, which is then complete
 _OUTER = 0.5  # after thinning begins, until loops over epochs are thinned too
-_SETTING_UP = 0.2  # is free. What a verdict's run takes beyond it comes off the limit,
+_FREE = 0.2  # for setting up and waiting. What a verdict's run takes beyond it comes off the limit,
 _LEFT = 0.3  # down to this
 _STUCK = 0.5  # past the limit, in a loop that cannot be thinned
 _LAST = 2.5  # after thinning begins, until the run is stopped
@@ -44,8 +44,7 @@ class Pacer(Tally):
         super().__init__(activity, device, phases)
         self.pace, self.timing = pace, timing
         self.budget = Budget(timing.step_seconds or pace.limit)
-        self._setting_up = UnhinderedWatch()
-        self._allowed: float | None = None  # of the limit, once the set-up's cost is known
+        self._whole = UnhinderedWatch()  # of the trial, with what the budget does not count
         # Real ranks hang unless all cut at one iteration, so they go by counts, not by the clock.
         self.lockstep = False
         self.is_held = False  # the program is in a call that must be seen to its end
@@ -97,8 +96,8 @@ class Pacer(Tally):
         done, limit = self._activity, self.budget.limit
         self._checks += 1
         passes = done.backwards if done.optimizers else done.forwards
-        if self._allowed is None and (passes >= _WARM_UP or self._checks > 32 * _WARM_UP):
-            self._start()
+        if passes >= _WARM_UP or self._checks > 32 * _WARM_UP:
+            self.budget.start()
         if limit == math.inf or self.is_held or (self._checks % 4 and not self.lockstep):
             return
         if self.lockstep:
@@ -115,20 +114,20 @@ class Pacer(Tally):
         if (is_over or is_stuck) and self._has_trained():
             self.stop("its time was up")
 
-    def _start(self) -> None:
-        """A slow start leaves less time, so that the whole answer still comes in seconds."""
-        limit = self._allowed = self.budget.limit
-        if 1 <= self.pace.effort < math.inf and not self.timing.step_seconds:
-            excess = max(self._setting_up.seconds() - _SETTING_UP * limit, 0)
-            self._allowed = max(limit - excess, _LEFT * limit)
-        self.budget.start()
+    def _allowed(self, seconds: float) -> float:
+        """A slow start and waits for other processes leave less, so the answer is still quick."""
+        limit = self.budget.limit
+        if self.pace.effort < 1 or self.timing.step_seconds:
+            return limit
+        besides = self._whole.seconds() - seconds - _FREE * limit
+        return max(limit - max(besides, 0), _LEFT * limit)
 
     def _is_past_limit(self, seconds: float) -> bool:
         """The time is cut short only for a run that is far from ending within it."""
         limit = self.budget.limit
         if seconds >= min(limit, self._thinned_at):
             return True
-        is_late = self._allowed is not None and seconds >= self._allowed
+        is_late = seconds >= _LEFT * limit and seconds >= self._allowed(seconds)
         return is_late and self._rest_of_run(seconds) > 2 * _FINISHING * limit
 
     def _has_trained(self) -> bool:
@@ -157,7 +156,7 @@ class Pacer(Tally):
         grace = _FINISHING if self.pace.effort >= 1 else _GRACE
         if self._thinned_at == math.inf and seconds + self._rest_of_run(seconds) < grace * limit:
             return False
-        outer_time = min(self._thinned_at, limit) + _OUTER * (self._allowed or limit)
+        outer_time = min(self._thinned_at, limit) + _OUTER * self._allowed(seconds)
         if this.is_outer:
             untold = this.laps if this.family.holds_folds else math.inf  # as from KFold.split
             return seconds > outer_time and (this.length or untold) > _STAGES
