@@ -41,13 +41,15 @@ class Delivery(Caller):
                     raise UsageError(f"{other} and {option} both name {destination}. Change one.")
         # Standard output holds one document, so the terminal's report gives way to it.
         self._console = terminal.console(stderr="-" in taken)
+        # On a terminal they are one, so that a report shown in mid-run goes above the spinner.
+        is_shared = self._console.file.isatty()
+        self._progress_console = self._console if is_shared else terminal.console(stderr=True)
         self._shown = self._has_more = False
         self._last: Block | None = None
 
     @contextmanager
     def runner(self) -> Iterator[Runner]:
-        # One console for both, so that a report shown in mid-run goes above the spinner.
-        console = self._console if self._console.file.isatty() else terminal.console(stderr=True)
+        console = self._progress_console
         if self.show_output or self.verbose:
             with Runner(echo=_echo if self.show_output else None) as runner:
                 yield runner
@@ -67,6 +69,9 @@ class Delivery(Caller):
             # `head` has had enough, but the files and the exit status are still owed.
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._console.file.fileno())
         self._shown = True
+
+    def preview(self, text: str) -> None:
+        self._progress_console.print(Text(literal(text)))
 
     def wants(self, option: str) -> bool:
         return self.writes.get(option) is not None

@@ -26,6 +26,7 @@ def test_several_gpus_give_one_table(script, tmp_path):
     assert (run.status, run.json["command"], t4["limited_by"]) == (0, "batch", "memory")
     assert 50 < t4["batch_size"] < 58 < l4["batch_size"] < 88  # a sample takes 256 MiB
     assert f"t4 (simulated) memory {t4['batch_size']}" in run.text
+    assert f"Largest size on t4: {t4['batch_size']}" in run.stderr  # before the other is known
     assert f"python train.py # with BATCH = {l4['batch_size']}" in run.text
 
 

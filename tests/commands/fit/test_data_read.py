@@ -3,6 +3,7 @@
 import pytest
 
 from trainprobe.commands.options.setup import Where, make_target
+from trainprobe.commands.speed.timed import assess_timed
 
 MIB = 1 << 20
 
@@ -164,3 +165,25 @@ def test_a_large_slow_batch_is_widened_from_its_first_samples(program, workers):
         timeout=40,
     )  # decoding it all would take 100 s
     assert (fit.verdict, fit.incomplete_reasons, fit.batch_size) == ("fits", [], 2000)
+
+
+@pytest.mark.parametrize(("ending", "warns"), [("", False), (".item()", True)])
+def test_loading_slows_training_only_if_the_program_waits_for_the_device(
+    script, runner, ending, warns
+):
+    name = script(f"""
+        import time, torch
+        class Slow(list):
+            def __getitem__(self, index):
+                return time.sleep(0.1) or 0
+        model = torch.nn.Linear(8192, 8192).cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in torch.utils.data.DataLoader(Slow([0] * 30)):
+            loss = model(torch.empty(4096, 8192, device="cuda")).sum()
+            loss.backward()
+            optimizer.step()
+            loss{ending}
+    """)
+    (trial,) = Where("t4").trials(make_target(name))
+    fit = assess_timed(runner, trial).fit
+    assert any("slows training" in text for text in fit.warnings) == warns

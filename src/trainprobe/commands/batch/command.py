@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trainprobe.commands.batch.description import BatchResult
+from trainprobe.commands.batch.description import BatchResult, preview
 from trainprobe.commands.options.entry import Caller, entry
 from trainprobe.commands.options.setup import TargetLike, Where, check_epochs, make_target
 from trainprobe.commands.search import accumulation, reach
@@ -61,7 +61,7 @@ def batch(
     check_target(chosen, limits, epochs)
     trials = where.trials(chosen)
     with caller.runner() as runner:
-        return search_all(runner, trials, limits, epochs)
+        return search_all(runner, trials, limits, epochs, caller)
 
 
 def check_target(target: Target, limits: Limits, epochs: float | None = None) -> None:
@@ -77,10 +77,17 @@ def check_target(target: Target, limits: Limits, epochs: float | None = None) ->
 
 
 def search_all(
-    runner: Runner, trials: list[Trial], limits: Limits, epochs: float | None = None
+    runner: Runner,
+    trials: list[Trial],
+    limits: Limits,
+    epochs: float | None = None,
+    caller: Caller | None = None,
 ) -> BatchResult:
-    target = trials[0].target
-    searches = list(runner.each(lambda trial: _search_ranks(runner, trial, limits, epochs), trials))
+    target, searches = trials[0].target, []
+    for found in runner.each(lambda trial: _search_ranks(runner, trial, limits, epochs), trials):
+        searches.append(found)
+        if caller and len(searches) < len(trials):
+            caller.preview(preview(answer(found, target, limits)))
     for found in searches:
         if found.size and found.chosen:
             found.assessments[found.size] = timed(runner, found.chosen)

@@ -63,6 +63,11 @@ class BatchResult(Result):
         yield Notes([*remarks(answers, detailed), *common.files(self)])
 
 
+def preview(answer: Batch) -> str:
+    size = "cannot tell" if answer.verdict == "unknown" else answer.batch_size or "none fits"
+    return f"Largest size on {cards(answer)}: {size}"
+
+
 def _alone(answer: Batch) -> Iterator[Block]:
     where = f" on {cards(answer)} ({answer.basis})"
     detail = " ".join(filter(None, [answer.limit, batches(answer), _accumulation(answer)]))

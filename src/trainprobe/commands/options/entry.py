@@ -43,6 +43,9 @@ class Caller:
     def show(self, blocks: Iterable[Block]) -> None:
         """A part of the report. A command that shows one shows them all."""
 
+    def preview(self, text: str) -> None:
+        """One card's answer, while the others are still to come."""
+
     def wants(self, option: str) -> bool:
         """Whether it named a file for this option."""
         return False
@@ -72,7 +75,11 @@ class _Cell(Caller):
     def show(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
             if self._status and isinstance(block, Verdict):
-                self._status.add(block.word + block.text)
+                self.preview(block.word + block.text)
+
+    def preview(self, text: str) -> None:
+        if self._status:
+            self._status.add(text)
 
 
 def entry(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from trainprobe.commands.speed.seconds import Seconds
 from trainprobe.records.activity import Activity
-from trainprobe.records.loops import Feed, Loop
+from trainprobe.records.loops import INPUT, Feed, Loop
 from trainprobe.records.notices import Notice
 from trainprobe.records.results import Fit, InputPipeline
 from trainprobe.units import format_duration
@@ -64,7 +64,11 @@ def with_input(fit: Fit, activity: Activity, cpus: int | None) -> Fit:
         return fit
     if not seconds:
         return fit
-    both = max(seconds, step) if loader.workers else seconds + step
+    # Without workers it still loads while the device works, unless the program waits for that.
+    overlaps = loader.workers or (
+        fit.basis == "simulated" and seconds - loader.lap[INPUT] > min(seconds, step) / 2
+    )
+    both = max(seconds, step) if overlaps else seconds + step
     found = InputPipeline(
         batch_seconds=seconds,
         workers=loader.workers,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from trainprobe.records.loops import Branch
 from trainprobe.records.site import Site
@@ -38,7 +38,7 @@ def register(filename: str, arms: list[Arm | None]) -> int:
 
 
 def tested(number: int, value: Any) -> Any:
-    if is_compiling() or (test := _tests.get(number)) is None:
+    if is_dynamo_compiling() or (test := _tests.get(number)) is None:
         return value
     outcome = bool(value)
     test.outcomes[outcome] += 1
@@ -47,7 +47,7 @@ def tested(number: int, value: Any) -> Any:
 
 def compared(number: int, column: int, value: Any) -> Any:
     """A setting is the same float each time. A loss or a score is a new one, even if equal."""
-    if not is_compiling() and type(value) is not int and (test := _tests.get(number)):
+    if not is_dynamo_compiling() and type(value) is not int and (test := _tests.get(number)):
         if isinstance(value, torch.Tensor):
             test.is_computed |= value.is_floating_point() or not value.is_cpu
         elif isinstance(value, float) or getattr(getattr(value, "dtype", 0), "kind", 0) == "f":

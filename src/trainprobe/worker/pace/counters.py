@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 _TURNS = 256  # after which a number counts nothing, and following it would only cost time
 _MEMBERS = 256
@@ -124,14 +124,19 @@ def unheard() -> Iterator[None]:
 
 
 def added(number: int, before: Any, amount: Any) -> Any:
-    if is_compiling() or not _has_begun or type(before) is not int or type(amount) is not int:
+    if (
+        is_dynamo_compiling()
+        or not _has_begun
+        or type(before) is not int
+        or type(amount) is not int
+    ):
         return amount
     counter = counters[number]
     return amount if counter.turns > _TURNS else counter.add(before, amount)
 
 
 def noted(number: int, slot: int, value: Any) -> Any:
-    if not is_compiling() and _has_begun and not comparisons[number].is_off:
+    if not is_dynamo_compiling() and _has_begun and not comparisons[number].is_off:
         comparisons[number].see(slot, value)
     return value
 
