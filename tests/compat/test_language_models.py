@@ -41,6 +41,23 @@ def test_quantised_lora_without_weights(tune, kind, each):
     assert result["phases"][0]["after_bytes"] == pytest.approx(expected, rel=0.03)
 
 
+@needs("bitsandbytes")
+def test_the_steps_of_an_8_bit_optimizer_are_skipped_and_counted(fit, script):
+    program = script("""
+        import bitsandbytes, torch
+        model, steps = torch.nn.Linear(1024, 1024).cuda(), []
+        optimizer = bitsandbytes.optim.AdamW8bit(model.parameters())
+        update = optimizer.update_step
+        optimizer.update_step = lambda *args: steps.append(update(*args))
+        for _ in range(14):  # the last runs in full, as a check
+            optimizer.zero_grad()
+            model(torch.ones(8, 1024).cuda()).sum().backward()
+            optimizer.step()
+        print("ran", len(steps) // 2, "of", optimizer.state[model.weight]["step"])
+    """)
+    assert "ran 6 of 14" in fit(program)["output"]
+
+
 TOO_LARGE = """
     import tempfile, torch, transformers as hf
 

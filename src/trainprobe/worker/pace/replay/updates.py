@@ -51,13 +51,14 @@ class Updates:
             known = self._optimizers[optimizer] = _Known()
         weights = _weights(optimizer)
         key = len(optimizer.state), *map(_settings, optimizer.param_groups)
+        is_steady = is_torchs or step.__module__.startswith("bitsandbytes.optim.")
 
         def run() -> Any:
-            if is_torchs:
+            if is_steady:
                 _count_steps(optimizer, known.skips)
-            known.skips, before = -1, None if is_torchs else _counters(optimizer)
+            known.skips, before = -1, None if is_steady else _counters(optimizer)
             result = step(optimizer) if closure is not None else step(optimizer, *args, **kwargs)
-            if not is_torchs and _counters(optimizer) != before:  # it may have periodic work
+            if not is_steady and _counters(optimizer) != before:  # it may have periodic work
                 known.strikes += 1
                 known.warm_up += 1
             return result
@@ -177,6 +178,8 @@ def _count_steps(optimizer: Optimizer, skipped: int) -> None:
     for state in optimizer.state.values() if skipped else ():
         if isinstance(count := state.get("step"), torch.Tensor) and count.is_cpu:
             count += skipped
+        elif type(count) is int:
+            state["step"] += skipped
 
 
 def _no_backward(leaves: Tensors) -> NoReturn:
