@@ -133,6 +133,8 @@ def main() -> int:
             for case in (case for case in cases if case.libraries == name):
                 wrong += score(case, case.fit(runner, options.keep), errors)
     print()
+    for (_, kind), found in list(errors.items()):
+        errors["all", kind] += found
     for (source, kind), found in errors.items():
         error, target = mean(map(abs, found)), TARGETS.get(kind)
         outcome = (
