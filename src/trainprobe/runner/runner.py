@@ -166,7 +166,11 @@ class Runner:
         server.preloaded.update(imports)
         request = Request(trial, mailbox, scratch, os.getcwd(), changes, path, imports)
         (mailbox / "request").write_bytes(pickle.dumps(request))
-        watch = Watch(trial, server, Mailbox(mailbox), self._labelled(label), self._echo)
+        timing = getattr(trial.task, "timing", None)
+        echo = (
+            None if timing and timing.steps_only else self._echo
+        )  # it would print its start again
+        watch = Watch(trial, server, Mailbox(mailbox), self._labelled(label), echo)
         try:
             server.send(mailbox / "request")
             return watch.record()

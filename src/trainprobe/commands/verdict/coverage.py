@@ -72,7 +72,7 @@ def guessed_places(activity: Activity, kind: str) -> str:
     places = [
         g.operator.removeprefix("aten::") + (f" at {g.site}" if g.site else "") for g in guesses
     ]
-    return listed(places, _LISTED)
+    return listed(list(dict.fromkeys(places)), _LISTED)
 
 
 def share_read(data: Data) -> str:
