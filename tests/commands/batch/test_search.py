@@ -1,5 +1,7 @@
 """Searches over small scripts on the virtual GPU."""
 
+from dataclasses import replace
+
 import pytest
 
 from trainprobe import UsageError
@@ -186,3 +188,18 @@ def test_wrong_usage(runner, script, trial):
     for limits in [*wrong, {"effective": 7, "multiple_of": 2}]:
         with pytest.raises(UsageError):
             Limits(**limits)
+
+
+def test_a_short_trial_does_not_wait_for_slow_epochs(runner, script, trial):
+    epochs = """
+    import time
+    for epoch in range(12):
+        for _ in range(4):
+            step(N * (2 if epoch == 11 else 1))
+        began = time.process_time()
+        while time.process_time() < began + 0.2:
+            pass
+    """
+    whole = trial([script(MODEL, epochs), "8"], "1GiB")
+    found = runner.run(replace(whole, pace=whole.pace.quick())).findings
+    assert (found.position.step, found.updates) == (48, 12)  # the first two, and the last

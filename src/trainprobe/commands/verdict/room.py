@@ -5,7 +5,7 @@ from trainprobe.gpu.allocator.rerun import Rerun
 from trainprobe.records.activity import Activity
 from trainprobe.records.results import Fit
 
-_RESOLUTION = 0.005
+_RESOLUTION = 0.001
 _TELLING = 0.4  # of the card; a smaller run says little about where the limit is
 _ALIKE = 0.02  # the reserved peaks of the run and of its record
 

@@ -23,6 +23,7 @@ _STUCK = 0.5  # past the limit, in a loop that cannot be thinned
 _LAST = 2.5  # after thinning begins, until the run is stopped
 _TRIVIAL = {True: 0.002, False: 0.03}  # what is left of a loop, by whether it trains
 
+_SLOW_EPOCH = 0.06  # of a whole run's limit
 _LATE_CHECKS, _LATE_SECONDS = 400, 20.0  # either must also have passed, for a slow model's sake
 _GROWING_LAPS, _GROWING_SECONDS = 300, 5.0  # for a first pass whose memory rises
 _WARM_UP = 6  # passes before the time counts, since they are what makes replay possible
@@ -62,6 +63,7 @@ class Pacer(Tally):
         """Whether to skip what is left of the loop. Asked after a lap."""
         assert this.family is not None
         seconds = self.budget.seconds()
+        lap, this.lapped = seconds - this.lapped, seconds
         if not this.is_drawn_from:
             self._last_lap = seconds, self._checks
         if this.family.holds_epochs and this.laps == self.timing.most_epochs:
@@ -71,9 +73,10 @@ class Pacer(Tally):
             return False
         if this.is_drawn_from or self._phases.current == "forward":  # a graph is being built
             return False
-        if (this.remaining is not None and this.remaining <= 2) or not self._has_shown(this):
+        if this.remaining is not None and this.remaining <= 2:
             return False
-        if not (self._is_due_in_lockstep(this) if self.lockstep else self._is_due(this, seconds)):
+        this.is_slow = self._is_too_slow_for_a_guide(this, lap)
+        if not (this.is_slow or (self._has_shown(this) and self._is_due(this, seconds))):
             return False
         self._thinned_at = min(self._thinned_at, seconds)
         self._activity.thinned_from = self._activity.thinned_from or self.position()
@@ -135,6 +138,14 @@ class Pacer(Tally):
         is_building = self._phases.current == "forward" and not done.backwards
         return not is_building and (done.updates >= 3 or not 0 < done.backwards < _NEVER_UPDATES)
 
+    def _is_too_slow_for_a_guide(self, this: Pass, lap: float) -> bool:
+        """A search's short trials cannot wait for epochs that end in slow work on the host."""
+        assert this.family is not None
+        if self.pace.effort >= 1 or self.lockstep or not this.family.holds_epochs:
+            return False
+        has_shown = this.laps >= 2 and not this.family.holds_folds and self.is_warm()
+        return has_shown and lap > _SLOW_EPOCH * self.pace.seconds
+
     def _has_shown(self, this: Pass) -> bool:
         """Whether it has run for long enough to stand for the rest."""
         assert this.family is not None
@@ -152,6 +163,8 @@ class Pacer(Tally):
 
     def _is_due(self, this: Pass, seconds: float) -> bool:
         assert this.family is not None
+        if self.lockstep:
+            return self._is_due_in_lockstep(this)
         limit, trains = self.budget.limit, self._activity.backwards > this.start[1]
         grace = _FINISHING if self.pace.effort >= 1 else _GRACE
         if self._thinned_at == math.inf and seconds + self._rest_of_run(seconds) < grace * limit:

@@ -45,6 +45,7 @@ class Pass:
     start_step: int = 0
     start_times: Times = field(default_factory=no_times)
     start_seconds: float = 0.0  # of the budget
+    lapped: float = 0.0  # the same, when its last iteration ended
     mark: Times = field(default_factory=no_times)  # when the iteration began
     at: int = 0  # iterations behind it in the real run
     skipped: int = 0
@@ -61,6 +62,7 @@ class Pass:
     holds_loop: bool = False  # this iteration has contained a long loop
     is_outer: bool = False  # and so did the one before
     cut: bool = False
+    is_slow: bool = False  # so that only the iterations that must be visited are
     # A `for` loop that merely iterates over a loader is its shell, and has no laps of its own.
     feeder: "Pass | None" = None
     shell: "Pass | None" = None

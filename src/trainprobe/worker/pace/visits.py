@@ -97,9 +97,8 @@ class Visits:
         if left and self._is_listed and isinstance(self._source, list | tuple):
             chosen.update(_largest(self._source[len(self._source) - left :], self._own))
         if left and self._is_indexed:
-            chosen.update(
-                range(left - 1, 0, -max(left // _SPREAD, 1) if counted.is_outer else -left)
-            )
+            is_spread = counted.is_outer and not counted.is_slow
+            chosen.update(range(left - 1, 0, -max(left // _SPREAD, 1) if is_spread else -left))
         if left and counted.forecast and counted.forecast.has_counters:
             chosen.update(range(max(left - 2 + counted.is_outer, 0), left))
         return chosen
