@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from command import trainprobe
 
 from trainprobe.commands.options.setup import Where, make_target
 from trainprobe.commands.verdict.assess import assess
@@ -36,6 +37,24 @@ def test_checkpoints_count_at_their_real_size_in_every_epoch(fit):
     replaced = fit(SAVES.replace("NAME", "'last'"), disk="20GiB")
     assert replaced.verdict == "fits"
     assert replaced.written_bytes == pytest.approx(256 * MIB, rel=0.01)
+
+
+def test_under_the_redirect_only_what_was_written_counts(script, tmp_path):
+    with (tmp_path / "data.bin").open("wb") as file:
+        file.truncate(1 << 30)
+    (tmp_path / "last.pt").write_bytes(old := b"precious" * (10 * MIB))
+    name = script("""
+        import torch
+        model = torch.nn.Linear(8192, 8192, bias=False).cuda()
+        for _ in range(3):
+            model(torch.ones(1, 8192).cuda()).sum().backward()
+            torch.save(model.state_dict(), "last.pt")
+    """)
+    run = trainprobe(
+        "fit", "--gpu", "t4", name, cwd=tmp_path, env={"TRAINPROBE_PROTECTION": "redirect"}
+    )
+    assert run.json["results"][0]["written_bytes"] == pytest.approx(256 * MIB, rel=0.01)
+    assert (tmp_path / "last.pt").read_bytes() == old
 
 
 def test_hollow_weights_count(fit):

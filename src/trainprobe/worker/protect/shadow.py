@@ -220,13 +220,25 @@ class Shadow:
 
     def changes(self) -> Iterator[tuple[str, str]]:
         """Each path that was written or deleted, and its copy."""
-        for folder, folders, files in os.walk(self.root):
-            seen_as = self.seen_as(folder + os.sep)
-            links = [name for name in folders if os.path.islink(os.path.join(folder, name))]
-            for name in files + links:
-                yield os.path.join(seen_as, name.removeprefix(MARKER)), os.path.join(folder, name)
-            if not (folders or files or os.path.lexists(seen_as)):
+        # Not os.walk: in a worker that is redirected too, and would list the user's own files.
+        pending = [self.root] if _mode(self.root) else []
+        while pending:
+            folder = pending.pop()
+            seen_as, names = self.seen_as(folder + os.sep), _names_in(folder)
+            for name in names:
+                if stat.S_ISDIR(_mode(copy := os.path.join(folder, name))):
+                    pending.append(copy)
+                else:
+                    yield os.path.join(seen_as, name.removeprefix(MARKER)), copy
+            if not (names or _mode(seen_as)):
                 yield os.path.normpath(seen_as), folder
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return real.listdir(folder)
+    except OSError:  # the program has removed it meanwhile, or closed it to itself
+        return []
 
 
 def _make_folders(path: str) -> None:
