@@ -21,4 +21,6 @@ class Budget:
     def seconds(self) -> float:
         if self._began is None:
             return 0.0
-        return max(_cpu() - self._began[0], (_wall() - self._began[1]) / self._patience)
+        worked, passed = _cpu() - self._began[0], _wall() - self._began[1]
+        # OpenMP's idle threads spin, so on many cores the processor time runs far ahead.
+        return max(min(worked, passed), passed / self._patience)
