@@ -166,10 +166,7 @@ class Runner:
         server.preloaded.update(imports)
         request = Request(trial, mailbox, scratch, os.getcwd(), changes, path, imports)
         (mailbox / "request").write_bytes(pickle.dumps(request))
-        timing = getattr(trial.task, "timing", None)
-        echo = (
-            None if timing and timing.steps_only else self._echo
-        )  # it would print its start again
+        echo = None if _only_times_steps(trial) else self._echo
         watch = Watch(trial, server, Mailbox(mailbox), self._labelled(label), echo)
         try:
             server.send(mailbox / "request")
@@ -236,6 +233,12 @@ def _is_timed(trial: Trial[Any]) -> bool:
     """Whether anything that it finds depends on having the machine to itself."""
     is_simulated = trial.gpu is not None and isinstance(trial.task, Observe)
     return not is_simulated or bool(trial.task.timing and trial.task.timing.loader_seconds)
+
+
+def _only_times_steps(trial: Trial[Any]) -> bool:
+    """Such a run would print the program's start a second time."""
+    timing = getattr(trial.task, "timing", None)
+    return bool(timing and timing.steps_only)
 
 
 def _where(trial: Trial[Any]) -> str:

@@ -41,10 +41,9 @@ def advise(runner: Runner, assessment: Assessment, epochs: float | None = None) 
         base = replace(base, trial=replace(base.trial, pace=base.reach or base.trial.pace.quick()))
     case, deadline = Case(runner, base, epochs), time.monotonic() + _SECONDS
     recipes, thorough = dict(_recipes()), base.trial.options.thorough
-    slow = {
-        n: recipes.pop(n) for n, each in [*recipes.items()] if not thorough and each.is_slow(case)
-    }
-    helped, late = _each_alone(case, recipes, deadline)
+    slow = {name: each for name, each in recipes.items() if not thorough and each.is_slow(case)}
+    quick = {name: each for name, each in recipes.items() if name not in slow}
+    helped, late = _each_alone(case, quick, deadline)
     here = {name: t for name, t in helped.items() if _is_same_hardware(t.assessment, base)}
     if not any(_fits(tested) for tested in here.values()):
         helped |= _combined(case, here, deadline) if here else {}
