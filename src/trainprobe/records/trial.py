@@ -60,7 +60,7 @@ class TimingOptions:
 
 
 SECONDS = 10.0  # for which a program's loops run in full
-_QUICK = 0.05
+_QUICK, _GUIDE = 0.05, 0.025
 _RUN_UP = 3  # updates before a failure, from which nothing is skipped
 
 
@@ -74,14 +74,19 @@ class Pace:
     patient: bool = False  # evaluations are never thinned
     advances: bool = True  # the program's own counters go on over the iterations that are skipped
     guess: Literal["typical", "fewest", "most"] = "typical"  # where a guess decides a size
+    is_guide: bool = False  # a slow run is stopped once it has trained on its largest batches
 
     @property
     def limit(self) -> float:
         return self.effort * self.seconds
 
     def quick(self) -> "Pace":
-        """For a trial that only guides a search."""
+        """For a trial that goes through every part of the program, and lingers in none."""
         return replace(self, effort=min(self.effort, _QUICK))
+
+    def guide(self) -> "Pace":
+        """For a trial that only points a search at the size to run in full."""
+        return replace(self, effort=min(self.effort, _GUIDE), is_guide=True)
 
     def careful(self, updates: int) -> "Pace":
         """For a trial that skips no call near where another failed, after that many updates."""
@@ -157,6 +162,7 @@ class Trial(Generic[AnyTask]):
     pace: Pace = field(default_factory=Pace)
     weights: bool = True  # False is --no-weights
     explain_oom: bool = True  # follow a simulated OOM with a run that is not capped
+    examines_workers: bool = True  # of loaders, for the host's memory. A limit on that always does
     own_failures: frozenset[str] = frozenset()  # where other trials showed it to fail by itself
     changes: tuple[Change, ...] = ()  # that have been applied to it, in order
     stacks: bool = False  # record the whole stack of each allocation

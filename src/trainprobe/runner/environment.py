@@ -9,6 +9,7 @@ from trainprobe.errors import UsageError
 _CUDA = "CUDA_VISIBLE_DEVICES"
 _HIP = "HIP_VISIBLE_DEVICES"  # ROCm prefers this one, and reads CUDA's without it
 _XPU = "ZE_AFFINITY_MASK"
+_SPINS = "2000"  # of an idle OpenMP thread. Its own 300,000 would keep a core from other trials
 
 
 def worker_environment(device: str | None, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -17,6 +18,8 @@ def worker_environment(device: str | None, inherited: Mapping[str, str]) -> dict
     environment["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read on import, which precedes protection
     if paths := inherited.get("PYTHONPATH"):  # "." must mean the same wherever the server is
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+    if device is None and "OMP_WAIT_POLICY" not in inherited:
+        environment.setdefault("GOMP_SPINCOUNT", _SPINS)
     kind = (device or "").partition(":")[0]
     if device is not None and kind == "cuda":
         if _HIP in inherited:

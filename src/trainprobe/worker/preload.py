@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from trainprobe.records.trial import Target
 from trainprobe.worker.launch import sources
@@ -52,12 +53,23 @@ def plan_imports(target: Target) -> Preloads:
         scan.module(scan.root, target.name)
     file = sources.main_file(target)
     for tree in sources.parse_target_source(target) or []:
-        scan.block(tree.body, os.path.dirname(file or ""))
+        scan.block(list(_as_main(tree.body)), os.path.dirname(file or ""))
         scan.deferred(tree.body)
     statements = list(dict.fromkeys(scan.statements))
     if scan.uses_torch:
         statements.append("import torch._dynamo")  # every optimizer imports it
     return Preloads(statements, exact=scan.stopped or bool(scan.variables))
+
+
+def _as_main(body: list[ast.stmt], is_guarded: bool = False) -> Iterator[ast.stmt]:
+    """With what `__name__ == "__main__"` guards, and the imports that begin its branches."""
+    for node in body:
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
+            yield from _as_main(node.body, True)
+            continue
+        if isinstance(node, ast.If) and is_guarded:
+            yield from takewhile(lambda n: isinstance(n, ast.Import | ast.ImportFrom), node.body)
+        yield node
 
 
 def preload(statements: list[str]) -> None:

@@ -9,9 +9,10 @@ from trainprobe.commands.batch.description import BatchResult, preview
 from trainprobe.commands.options.entry import Caller, entry
 from trainprobe.commands.options.setup import TargetLike, Where, check_epochs, make_target
 from trainprobe.commands.search import accumulation, reach
-from trainprobe.commands.search.search import REAL_SHARE, Limits, Search, search
+from trainprobe.commands.search.limits import Limits
+from trainprobe.commands.search.search import REAL_SHARE, Search, search
 from trainprobe.commands.search.sizes import EXACT
-from trainprobe.commands.speed.timed import timed
+from trainprobe.commands.speed.timed import GLANCE, timed, with_loader_timing
 from trainprobe.commands.verdict.assess import about, assess
 from trainprobe.commands.verdict.ranks import global_batch
 from trainprobe.commands.verdict.ruling import undecided
@@ -84,6 +85,8 @@ def search_all(
     caller: Caller | None = None,
 ) -> BatchResult:
     target, searches = trials[0].target, []
+    if len(trials) == 1:  # several would have to wait for each other
+        trials = [with_loader_timing(trials[0], GLANCE)]
     for found in runner.each(lambda trial: _search_ranks(runner, trial, limits, epochs), trials):
         searches.append(found)
         if caller and len(searches) < len(trials):
@@ -101,7 +104,7 @@ def _search_ranks(runner: Runner, trial: Trial, limits: Limits, epochs: float | 
     if not (limits.effective and trial.world):
         return search(runner, trial, limits, epochs=epochs)
     # Ranks that split a layer share their batch, and only a run shows that.
-    probe = assess(runner, Size(limits.sizes()[0]).apply(replace(trial, pace=trial.pace.quick())))
+    probe = assess(runner, Size(limits.sizes()[0]).apply(replace(trial, pace=trial.pace.guide())))
     replicas = probe.activity.replicas if probe.record.findings else trial.world.size
     if limits.effective % replicas:
         raise UsageError(

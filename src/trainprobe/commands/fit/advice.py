@@ -37,6 +37,7 @@ def advise(runner: Runner, assessment: Assessment, epochs: float | None = None) 
     base = assessment if assessment.trial.gpu else _simulated(runner, assessment, epochs)
     if base is None:
         return replace(fit, advice=["Remedies are simulated. To see them, name a card with --gpu."])
+    base = replace(base, trial=replace(base.trial, examines_workers=False))
     if not base.trial.options.thorough:
         base = replace(base, trial=replace(base.trial, pace=base.reach or base.trial.pace.quick()))
     case, deadline = Case(runner, base, epochs), time.monotonic() + _SECONDS

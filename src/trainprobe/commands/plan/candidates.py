@@ -7,7 +7,8 @@ from trainprobe.commands.plan.options import PlanOptions
 from trainprobe.commands.plan.schedule import Feeding, schedule_of
 from trainprobe.commands.plan.shape import Shape, shape_of
 from trainprobe.commands.search import reach
-from trainprobe.commands.search.search import Limits, search
+from trainprobe.commands.search.limits import Limits
+from trainprobe.commands.search.search import search
 from trainprobe.commands.speed.timed import timed, with_loader_timing
 from trainprobe.commands.verdict.assess import Assessment, assess
 from trainprobe.commands.verdict.growth import Length
@@ -88,7 +89,8 @@ def find_candidates(
         quickest = min(range(len(found)), key=lambda place: sample_seconds(found[place]))
         if len(found) - 1 - quickest >= _SLOWER_SIZES:
             break
-        found.append(run(1 << power, searched.assessments.get(1 << power)))
+        known = searched.assessments.get(1 << power)
+        found.append(run(1 << power, None if known and known.trial.pace.is_guide else known))
     return found[::-1]
 
 

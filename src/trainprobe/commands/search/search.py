@@ -1,12 +1,13 @@
 """The search for the largest size: each one is a whole trial, from clean state."""
 
-import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from trainprobe.commands.search import reach
 from trainprobe.commands.search.accumulation import accumulating
+from trainprobe.commands.search.limits import Limits
 from trainprobe.commands.search.sizes import Outcome, Probe, bracket, next_size
 from trainprobe.commands.verdict.assess import Assessment, assess
 from trainprobe.commands.verdict.doubting import place_of_failure
@@ -18,49 +19,15 @@ from trainprobe.records.activity import Activity
 from trainprobe.records.batch import Limit
 from trainprobe.records.changes import Size
 from trainprobe.records.record import Record
-from trainprobe.records.trial import Trial
+from trainprobe.records.trial import Observe, Trial
 from trainprobe.runner.runner import Runner
 
 REAL_SHARE = 0.95  # a measured verdict has no margin of its own, and no two real runs are alike
 _FIXED = ("weights", "optimizer_state", "context")
 _COSTLY = ("timeout", "host-memory", "unsupported")  # not worth narrowing down
+Length = Literal["guide", "quick", "whole"]
+
 _NEAR = 1.15  # this close to a good size, what an overrun would have needed adds nothing
-
-
-@dataclass(frozen=True)
-class Limits:
-    """Which sizes may be chosen. Raises UsageError."""
-
-    min: int = 1
-    max: int | None = None
-    multiple_of: int = 1
-    fraction: float = 1.0
-    effective: int | None = None  # only its divisors, each run with accumulation
-
-    def __post_init__(self) -> None:
-        counts = {
-            "--min": self.min,
-            "--max": self.max,
-            "--multiple-of": self.multiple_of,
-            "--effective-batch": self.effective,
-        }
-        for flag, count in counts.items():
-            whole = isinstance(count, int) and not isinstance(count, bool)
-            if count is not None and not (whole and 0 < count < 2**40):
-                raise UsageError(f"{flag} is a whole number above 0, not {count!r}.")
-        if not 0 < self.fraction <= 1:
-            raise UsageError("--fraction is above 0 and at most 1, as in --fraction 0.6.")
-        if not self.sizes():
-            given = ", ".join(f"{flag} {n}" for flag, n in counts.items() if n not in (None, 1))
-            raise UsageError(f"No size meets all of {given}. Loosen one.")
-
-    def sizes(self) -> Sequence[int]:
-        step = self.multiple_of
-        allowed = range(-(-self.min // step) * step, (self.max or reach.LARGEST) + 1, step)
-        if (total := self.effective) is None:
-            return allowed
-        small = [n for n in range(1, math.isqrt(total) + 1) if total % n == 0]
-        return sorted(n for n in {*small, *(total // n for n in small)} if n in allowed)
 
 
 @dataclass
@@ -82,7 +49,7 @@ class Search:
 def search(
     runner: Runner,
     trial: Trial,
-    limits: Limits = Limits(),
+    limits: Limits,
     *,
     epochs: float | None = None,
     resize: Callable[[int], Trial] | None = None,
@@ -100,7 +67,7 @@ def search(
         while (size := searcher.next(hints)) is not None:
             searcher.run(size)
         found = searcher.conclude()
-        if found.size is None or searcher.confirms(found.size):
+        if searcher.confirms(found):
             return searcher.conclude()
 
 
@@ -116,27 +83,54 @@ class _Searcher:
         self._found = Search()
         self._probes: list[Probe] = []
         self._capacity: int | None = None  # of a real device
-        self._is_quick = True  # until a whole run has overturned what quick ones showed
+        # Each serves until a longer run has overturned what its trials showed.
+        self._length: Length = "guide" if resize(self._sizes[0]).pace.effort >= 1 else "whole"
 
-    def confirms(self, size: int) -> bool:
+    def confirms(self, found: Search) -> bool:
         """Run the size in full, if it has not been. False if the search must go on."""
-        before, whole = self._found.assessments[size], self._resize(size).pace
+        if (size := found.size) is None:
+            return not (found.obstacle and self._was_stopped(found.obstacle) and self._lengthen())
+        before, whole = found.assessments[size], self._resize(size).pace
         if before.trial.pace.effort >= whole.effort:
             return True
-        if before.fit.complete:
-            trial = replace(before.trial, pace=replace(before.trial.pace, effort=whole.effort))
-            self._found.assessments[size] = replace(before, trial=trial)
+        if before.fit.complete and not any(loop.workers for loop in before.activity.loops):
+            trial = replace(before.trial, pace=whole, examines_workers=True)
+            found.assessments[size] = replace(before, trial=trial)
             return True
-        self._is_quick = False
+        was_stopped, self._length = self._was_stopped(size), "whole"
         self._probes = [probe for probe in self._probes if probe.size != size]
         self.run(size)
         if self._probes[-1].outcome == "good":
             return True
-        guides = {n for n, each in self._found.assessments.items() if not each.fit.complete}
+        if was_stopped and found.assessments[size].fit.peak_phase != before.fit.peak_phase:
+            self._length = "quick"  # which gets to that phase too
+        guides = {n for n, each in found.assessments.items() if not each.fit.complete}
         self._probes = [p for p in self._probes if p.outcome != "good" or p.size not in guides]
         return False
 
+    def _was_stopped(self, size: int) -> bool:
+        tried = self._found.assessments[size]
+        return tried.trial.pace.is_guide and tried.record.ending == "stopped"
+
+    def _lengthen(self) -> bool:
+        """Forget the guides that were stopped early, and go on with trials that are not."""
+        stopped = {probe.size for probe in self._probes if self._was_stopped(probe.size)}
+        self._probes = [probe for probe in self._probes if probe.size not in stopped]
+        self._length = "quick" if self._length == "guide" else self._length
+        return bool(stopped)
+
+    def _is_level(self) -> bool:
+        """Then the size may matter only to a part of the program that the guides did not get to."""
+        good = (self._found.assessments[p.size] for p in self._probes if p.outcome == "good")
+        ends = sorted(good, key=lambda each: each.fit.peak_allocated_bytes or 0)
+        return (
+            len(ends) > 1 and ends[0].fit.peak_allocated_bytes == ends[-1].fit.peak_allocated_bytes
+        )
+
     def next(self, hints: Sequence[Probe]) -> int | None:
+        ceiling = self._within_reach()[1]
+        if self._is_level() or (ceiling and ceiling.cause != "dataset"):
+            self._lengthen()
         probes, ceiling = self._within_reach()
         tried = self._found.assessments
         endings = [tried[p.size].record.ending for p in probes if p.outcome == "error"]
@@ -158,8 +152,9 @@ class _Searcher:
         raised = (a.record for a in self._found.assessments.values() if a.record.ending == "raised")
         places = frozenset(filter(None, map(place_of_failure, raised)))
         trial = replace(self._resize(size), own_failures=places)
-        if self._is_quick:
-            trial = replace(trial, pace=trial.pace.quick())
+        if self._length != "whole":
+            pace = trial.pace.guide() if self._length == "guide" else trial.pace.quick()
+            trial = replace(trial.doing(Observe()), pace=pace, examines_workers=False)
         if self._limits.effective:
             trial = accumulating(trial, self._limits.effective // size)
         best = max((p.size for p in self._probes if p.outcome == "good"), default=0)

@@ -46,6 +46,7 @@ class Capture:
     def __init__(self, region: Region) -> None:
         self.region = region
         self._tape = Tape()
+        self._is_recording = False
         self._must_be_eager = False
         self._checkpoints = self._checkpoint = 0
         self._policy: Callable[..., Any] | None = None
@@ -92,7 +93,8 @@ class Capture:
         return bool(frames) and frames[0].f_code in self.region.skipped
 
     def break_at(self, name: str, caller: FrameType) -> None:
-        if breaks.callers(caller, self._root):
+        """A signal's handler or a finalizer may call it in the middle of an operator."""
+        if not self._is_recording and breaks.callers(caller, self._root):
             self.give_up_loops()
             with self.outside(f"it calls {name}"):
                 self.region.note_refusal(name)
@@ -126,7 +128,12 @@ class Capture:
                     return op(*args, **kwargs)
             # Autograd has already tied this call to the histories that were just replaced.
             self._must_be_eager = True
-        return self._tape.record(op, args, kwargs, self._checkpoint, self._choose(op, args, kwargs))
+        choice = self._choose(op, args, kwargs)
+        self._is_recording = True
+        try:
+            return self._tape.record(op, args, kwargs, self._checkpoint, choice)
+        finally:
+            self._is_recording = False
 
     def _choose(self, op: Any, args: Any, kwargs: Any) -> str:
         if not self._checkpoint:

@@ -21,7 +21,7 @@ def storage(nbytes: int, dtype: torch.dtype, scale: float = 1.0) -> Any:
         return _filled(1, 0.5 + 50 / (50 + _made), dtype)
     start = _made * 7919 % _BLOCK
     block = (_normal()[start : start + min(count, _BLOCK)] * scale).to(dtype)
-    return block.repeat(-(-count // _BLOCK)).untyped_storage()
+    return (block if count <= _BLOCK else block.repeat(-(-count // _BLOCK))).untyped_storage()
 
 
 def at(offsets: torch.Tensor, dtype: torch.dtype, scale: float) -> torch.Tensor:

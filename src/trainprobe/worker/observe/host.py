@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from trainprobe.records.loops import Loop
 from trainprobe.records.machine import HostUse
+from trainprobe.records.trial import Trial
 from trainprobe.when_imported import when_imported
 from trainprobe.worker.devices.host import resident_peak
 from trainprobe.worker.hooks.listener import Listener
@@ -33,8 +34,9 @@ _now = time.perf_counter  # the real one
 
 
 class Host(Listener):
-    def __init__(self, watcher: Watcher, scratch: Path, is_limited: bool) -> None:
-        self._watcher, self._scratch, self._is_limited = watcher, scratch, is_limited
+    def __init__(self, watcher: Watcher, scratch: Path, trial: Trial[Any]) -> None:
+        self._watcher, self._scratch, self._is_limited = watcher, scratch, bool(trial.host_limit)
+        self._examines = trial.examines_workers or self._is_limited
         self._process, self._thread = psutil.Process(), threading.get_ident()
         self._memory: Series = []
         self._files: Series = []  # without what the saves added
@@ -60,7 +62,7 @@ class Host(Listener):
                 self._due = _now() + max(_LOOK_SECONDS, _PATIENCE * (_now() - began))
 
     def _opening(self, start: Callable[..., Any], loader: DataLoader[Any]) -> Any:
-        if loader.num_workers and threading.get_ident() == self._thread:
+        if self._examines and loader.num_workers and threading.get_ident() == self._thread:
             key = type(loader.dataset), length_of(loader.dataset), loader.batch_size
             if key not in self._workers and len(self._workers) < _KINDS_OF_LOADER:
                 with self._watcher.device.clock.paused():

@@ -57,7 +57,7 @@ class Marks:
 
     def rates(self, at: int, habits: Habits) -> dict[Gauge, Rate]:
         """Of those that move along a line. A short pass goes by a longer one before it."""
-        if len(self._taken) < 2:
+        if len(self._taken) < 2 or at <= self._taken[0][0]:
             return {}
         (start, first), (middle, second) = self._taken[0], self._taken[1]
         found, laps = {}, at - start

@@ -23,11 +23,12 @@ _STUCK = 0.5  # past the limit, in a loop that cannot be thinned
 _LAST = 2.5  # after thinning begins, until the run is stopped
 _TRIVIAL = {True: 0.002, False: 0.03}  # what is left of a loop, by whether it trains
 
-_SLOW_EPOCH = 0.06  # of a whole run's limit
 _LATE_CHECKS, _LATE_SECONDS = 400, 20.0  # either must also have passed, for a slow model's sake
 _GROWING_LAPS, _GROWING_SECONDS = 300, 5.0  # for a first pass whose memory rises
 _WARM_UP = 6  # passes before the time counts, since they are what makes replay possible
 _LATER_LAPS = 3
+_LARGEST = 3  # backward passes after a cut, which brings a loader's largest batches first
+_SPREAD = 2, 6  # visits among the epochs that are skipped, by how many there is time for
 _STAGES = 16  # an outer loop no longer than this lists folds or stages, which all run
 _COLD_OPTIMIZERS = 64  # laps to wait for every optimizer to step
 _NEVER_UPDATES = 1024  # backward passes, after which no accumulation is plausible
@@ -51,6 +52,7 @@ class Pacer(Tally):
         self.is_held = False  # the program is in a call that must be seen to its end
         self.is_warm: Callable[[], bool] = lambda: True  # has every optimizer stepped enough?
         self._thinned_at = math.inf
+        self._guided_at = math.inf  # backward passes
         self._is_growing = True  # as last looked at
         self._checks = self._late_checks = 0
         self._last_lap = 0.0, 0  # of a loop that could be thinned: the seconds and the checks
@@ -75,9 +77,13 @@ class Pacer(Tally):
             return False
         if this.remaining is not None and this.remaining <= 2:
             return False
-        this.is_slow = self._is_too_slow_for_a_guide(this, lap)
-        if not (this.is_slow or (self._has_shown(this) and self._is_due(this, seconds))):
+        if not (self._has_shown(this) and self._is_due(this, seconds)):
             return False
+        if self._activity.updates > this.start[0]:
+            self._guided_at = min(self._guided_at, self._activity.backwards + _LARGEST)
+        if this.is_outer:
+            affordable = _OUTER * self._allowed(seconds) / max(lap, 1e-3)
+            this.spread = int(min(max(affordable, _SPREAD[0]), _SPREAD[1]))
         self._thinned_at = min(self._thinned_at, seconds)
         self._activity.thinned_from = self._activity.thinned_from or self.position()
         # Real ranks may not have made the same comparisons, and a validation counts only its own.
@@ -99,8 +105,10 @@ class Pacer(Tally):
         done, limit = self._activity, self.budget.limit
         self._checks += 1
         passes = done.backwards if done.optimizers else done.forwards
-        if passes >= _WARM_UP or self._checks > 32 * _WARM_UP:
+        if passes >= _WARM_UP or self._checks > 8 * _WARM_UP or self.pace.is_guide:
             self.budget.start()
+        if self.pace.is_guide and self._has_guided():
+            self.stop("it had shown enough to guide a search")
         if limit == math.inf or self.is_held or (self._checks % 4 and not self.lockstep):
             return
         if self.lockstep:
@@ -138,13 +146,14 @@ class Pacer(Tally):
         is_building = self._phases.current == "forward" and not done.backwards
         return not is_building and (done.updates >= 3 or not 0 < done.backwards < _NEVER_UPDATES)
 
-    def _is_too_slow_for_a_guide(self, this: Pass, lap: float) -> bool:
-        """A search's short trials cannot wait for epochs that end in slow work on the host."""
-        assert this.family is not None
-        if self.pace.effort >= 1 or self.lockstep or not this.family.holds_epochs:
+    def _has_guided(self) -> bool:
+        """Whether it has had its time, and one loop has trained on its largest batches."""
+        done = self._activity
+        if self.is_held or self.lockstep or self.budget.seconds() < _GRACE * self.budget.limit:
             return False
-        has_shown = this.laps >= 2 and not this.family.holds_folds and self.is_warm()
-        return has_shown and lap > _SLOW_EPOCH * self.pace.seconds
+        has_ended = any(loop.updates for loop in done.loops)  # which counts whole passes only
+        has_shown = has_ended or done.backwards >= self._guided_at
+        return has_shown and done.updates >= _LATER_LAPS and self.is_warm()
 
     def _has_shown(self, this: Pass) -> bool:
         """Whether it has run for long enough to stand for the rest."""
@@ -153,7 +162,7 @@ class Pacer(Tally):
         updates, backwards, _ = (a - b for a, b in zip(self.work(), this.start, strict=True))
         if this.is_outer:
             return this.laps >= _LATER_LAPS + is_first
-        if this.laps < (LONG if is_first else _LATER_LAPS):
+        if this.laps < (LONG if is_first and not self.pace.is_guide else _LATER_LAPS):
             return False
         if not backwards:
             return True

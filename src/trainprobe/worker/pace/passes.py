@@ -62,7 +62,7 @@ class Pass:
     holds_loop: bool = False  # this iteration has contained a long loop
     is_outer: bool = False  # and so did the one before
     cut: bool = False
-    is_slow: bool = False  # so that only the iterations that must be visited are
+    spread: int = 1  # visits then, evenly among the iterations that are skipped
     # A `for` loop that merely iterates over a loader is its shell, and has no laps of its own.
     feeder: "Pass | None" = None
     shell: "Pass | None" = None

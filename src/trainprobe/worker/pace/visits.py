@@ -22,7 +22,6 @@ _LIST_ITERATOR: type = type(iter([]))
 _COUNTS = (type(iter(range(0))), itertools.count)
 _SEARCH = 1 << 20  # iterations ahead
 _VISITS = 8
-_SPREAD = 6  # visits, among the epochs that are skipped
 
 
 def answers(tests: list[Test], value: int) -> Answers:
@@ -97,8 +96,7 @@ class Visits:
         if left and self._is_listed and isinstance(self._source, list | tuple):
             chosen.update(_largest(self._source[len(self._source) - left :], self._own))
         if left and self._is_indexed:
-            is_spread = counted.is_outer and not counted.is_slow
-            chosen.update(range(left - 1, 0, -max(left // _SPREAD, 1) if is_spread else -left))
+            chosen.update(range(left - 1, 0, -max(left // counted.spread, 1)))
         if left and counted.forecast and counted.forecast.has_counters:
             chosen.update(range(max(left - 2 + counted.is_outer, 0), left))
         return chosen

@@ -57,7 +57,7 @@ def start_watching(trial: Trial, channel: Channel, counts_memory: bool = True) -
     watcher.places.stacks = trial.stacks
     current.set_watcher(watcher)
     watcher.install()
-    host = Host(watcher, channel.scratch, is_limited=bool(trial.host_limit))
+    host = Host(watcher, channel.scratch, trial)
     host.install()
     watcher.host_use = host.use
     loaders.install(watcher)

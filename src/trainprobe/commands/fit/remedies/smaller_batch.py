@@ -3,7 +3,8 @@
 from trainprobe.commands.batch.command import cannot_shrink
 from trainprobe.commands.fit.case import Case, Recipe, Tested
 from trainprobe.commands.fit.knobs import Knob, batch_knobs
-from trainprobe.commands.search.search import Limits, search
+from trainprobe.commands.search.limits import Limits
+from trainprobe.commands.search.search import search
 from trainprobe.worker.jobs.flags import job_flags
 
 
