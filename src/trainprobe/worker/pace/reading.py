@@ -216,11 +216,8 @@ class Reader:
             # Once loops may be cut, the largest batches must come at once.
             is_late = data.varies and self._watcher.pacer.budget.seconds() > self._limit
             return is_late or not (data.varies or data.decides)
-        if (
-            self._read
-            and self._read == self._given
-            and source.cost * (data.batches or 0) < _CHEAP * self._limit
-        ):
+        is_all_read = 0 < self._given == self._seen  # so far, and none of it in a hurry
+        if is_all_read and source.cost * (data.batches or 0) < _CHEAP * self._limit:
             return False
         has_shown = (
             source.batches >= _EVIDENCE or source.cost * source.batches > _CHEAP * self._limit
