@@ -58,6 +58,8 @@ def test_a_device_that_the_user_hid_stays_hidden():
         ("load_dotenv()\nimport numpy", ""),
         ("def seed(): os.environ['A'] = '1'\nimport numpy\nseed()\nimport pandas", "numpy"),
         ("def f():\n    import numpy\nif False:\n    import pandas", ""),
+        ("if __name__ == '__main__':\n    if task:\n        import pandas", "pandas"),
+        ("if __name__ == '__main__':\n    os.chdir(name)\n    import pandas", ""),
         ("from pkg import model\nimport numpy", "scipy numpy"),
         ("import config\nimport numpy", ""),
         ("import numpy, timm, pandas", "numpy"),

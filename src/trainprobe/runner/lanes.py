@@ -66,6 +66,10 @@ class Lanes:
                 self._is_growing = True
                 threading.Thread(target=self._grow, args=[prepare], daemon=True).start()
 
+    def has_room_for_two(self) -> bool:
+        with self._changed:
+            return len(self._free) > 1 and self._has_room()
+
     def _has_room(self) -> bool:
         is_open = bool(self._free and self.largest) and not self._is_reserved
         return is_open and _free_memory() > _SPARE * self.largest

@@ -102,6 +102,14 @@ class Runner:
         if trial.gpu is not None and self._echo is None:
             self._lanes.grow(functools.partial(self._prepare, trial))
 
+    def has_spare_lane(self, trial: Trial[Any]) -> bool:
+        """Whether two like it could start at once. If not, that may be so a little later."""
+        if trial.gpu is None or self._echo is not None:
+            return False
+        if not (is_ready := self._lanes.has_room_for_two()) and len(self._lanes.all) < 2:
+            self.expect(trial)
+        return is_ready
+
     def run(
         self,
         trial: Trial[Task[Findings]],

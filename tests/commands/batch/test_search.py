@@ -190,16 +190,43 @@ def test_wrong_usage(runner, script, trial):
             Limits(**limits)
 
 
-def test_a_short_trial_does_not_wait_for_slow_epochs(runner, script, trial):
-    epochs = """
+# Each epoch ends in work on the host, which takes a guide past its time.
+SLOW_EPOCHS = """
     import time
-    for epoch in range(12):
+    for epoch in range(3):
         for _ in range(4):
-            step(N * (2 if epoch == 11 else 1))
+            step(TRAIN)
         began = time.process_time()
-        while time.process_time() < began + 0.2:
+        while time.process_time() < began + 0.1:
             pass
-    """
-    whole = trial([script(MODEL, epochs), "8"], "1GiB")
-    found = runner.run(replace(whole, pace=whole.pace.quick())).findings
-    assert (found.position.step, found.updates) == (48, 12)  # the first two, and the last
+    with torch.no_grad():
+        model.eval()(torch.empty(SCORE, 640, 64, device="cuda"))
+"""
+
+
+def test_a_guide_stops_after_its_first_epoch(runner, script, trial):
+    whole = trial([script(MODEL, "TRAIN = SCORE = N", SLOW_EPOCHS), "8"], "1GiB")
+    record = runner.run(replace(whole, pace=whole.pace.guide()))
+    assert (record.ending, record.findings.updates) == ("stopped", 4)
+
+
+@pytest.mark.parametrize("sizes", ["N, 4 * N", "2, N"], ids=["more", "only"])
+def test_a_size_that_matters_after_the_guides_have_stopped(find, runner, trial, sizes):
+    answer, _ = find(f"TRAIN, SCORE = {sizes}", SLOW_EPOCHS)
+    size = answer.batch_size
+    same, larger = (assess(runner, trial(f"train.py {n}")).fit for n in (size, size + 1))
+    assert (answer.limited_by, answer.peak_phase, answer.complete) == ("memory", "evaluation", True)
+    assert same.verdict == "fits" != larger.verdict
+
+
+def test_what_no_size_can_hold_includes_the_end_of_the_run(find):
+    answer, status = find("TRAIN, SCORE = 200 + N, 1000", SLOW_EPOCHS)
+    assert (status, answer.batch_size, answer.peak_phase) == (1, None, "evaluation")
+
+
+def test_a_spare_core_does_not_change_the_answer(find, runner, monkeypatch):
+    alone, _ = find(STEPS)
+    asked = []
+    monkeypatch.setattr("trainprobe.commands.search.search._WORTH_A_CORE", 0)
+    monkeypatch.setattr(runner, "has_spare_lane", lambda trial: not asked.append(trial))
+    assert find(STEPS)[0].batch_size == alone.batch_size and asked

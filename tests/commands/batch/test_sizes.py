@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from trainprobe.commands.search.sizes import EXACT, Probe, bracket, next_size
 
 
-def run(probe, sizes=range(1, 2**24)):
+def run(probe, sizes=range(1, 2**24), is_costly=False):
     """The answer, and the outcome of every size that was tried."""
     probes = []
-    while (size := next_size(probes, sizes)) is not None:
+    while (size := next_size(probes, sizes, is_costly=is_costly)) is not None:
         assert size in sizes and size not in [p.size for p in probes]
         probes.append(probe(size))
         assert len(probes) < 100
@@ -41,19 +41,20 @@ def curve(answer, fixed=0.2, power=1.0, noise=0.0, figures=True, seed=0):
     figures=st.booleans(),
     step=st.sampled_from([1, 8]),
     last=st.sampled_from([8, 100, 2**24]),
+    is_costly=st.booleans(),
 )
 def test_the_answer_was_run_and_the_next_size_ruled_out(
-    answer, fixed, power, noise, figures, step, last
+    answer, fixed, power, noise, figures, step, last, is_costly
 ):
     sizes = range(step, last + 1, step)
-    found, tried = run(curve(answer, fixed, power, noise, figures), sizes)
+    found, tried = run(curve(answer, fixed, power, noise, figures), sizes, is_costly)
     if found is None:
         assert tried[sizes[0]] == "over"
     else:
         assert tried[found] == "good"
         following = min((size for size in tried if size > found), default=found)
         assert found == sizes[-1] or tried[following] == "over"
-        assert following - found <= step + (found // 128 if found > EXACT else 0)
+        assert following - found <= step + (found // 128 if is_costly or found > EXACT else 0)
 
 
 def test_a_size_of_millions_is_not_narrowed_to_the_last_digit():

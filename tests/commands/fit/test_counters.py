@@ -121,3 +121,14 @@ def test_steps_are_counted_at_their_rate_once_a_buffer_has_filled(program):
     """)
     total = re.search(r"of ([\d,]+) steps", fit.incomplete_reasons[0])[1].replace(",", "")
     assert int(total) == pytest.approx(198_000, rel=0.05)
+
+
+def test_a_run_that_ends_just_after_a_loops_second_iteration(program):
+    fit = program("""
+        n, batches = 0, iter(DataLoader(Samples(100)))
+        for _ in range(2):
+            step(next(batches).cuda())
+            n += 1
+        next(batches, n > 5)
+    """)
+    assert (fit.verdict, fit.updates) == ("fits", 2)

@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from trainprobe.gpu.compiler import analyst, pieces, regions
+from trainprobe.gpu.compiler import analyst, pieces, regions, traces
 from trainprobe.gpu.timing.kernels import Setting
 from trainprobe.gpu.timing.predict import Lanes
 from trainprobe.gpu.timing.work import kernels_of
@@ -161,6 +161,17 @@ def test_a_call_that_dynamo_cannot_trace_breaks_the_graph(card, called, act, nam
     assert any("Dynamo itself did not run" in text for text in card.assumptions)
     torch.compile(noisy, fullgraph=True)(data())
     assert any("fullgraph" in text for text in card.warnings) == bool(name)
+
+
+def test_a_signals_handler_in_the_middle_of_an_operator_is_no_break(card, called, monkeypatch):
+    def interrupted(tensor):
+        time.time()
+        return form_of(tensor)
+
+    form_of = traces.Form.of
+    monkeypatch.setattr(traces.Form, "of", interrupted)
+    torch.compile(lambda x: chain(chain(x)))(data())
+    assert called().count("fused") == 1
 
 
 def test_a_break_in_a_loop_leaves_that_function_eager_and_compiles_what_it_calls(card, called):

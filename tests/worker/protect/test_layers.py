@@ -220,12 +220,15 @@ def test_only_the_bytecode_of_installed_packages_is_kept(project, monkeypatch):
         sys.path.append(str(Path.home()))
         sys.dont_write_bytecode = False
         import installed, mine
+        for suffix in ("nbi", "pt"):  # Numba's index, and something of the program's own
+            Path.home().joinpath("__pycache__", f"installed.f.{suffix}").touch()
         """
     )
     assert not (library / "__pycache__").exists()
     monkeypatch.setattr("site.getsitepackages", lambda: [str(library)])
     guard.remove(project.base / "scratch")
-    assert [path.name[:10] for path in library.glob("__pycache__/*.pyc")] == ["installed."]
+    kept = sorted((path.name[:10], path.suffix) for path in library.glob("__pycache__/*"))
+    assert kept == [("installed.", ".nbi"), ("installed.", ".pyc")]
 
 
 def test_an_unknown_layer_is_a_usage_error(monkeypatch):

@@ -1,6 +1,7 @@
 """What is the largest batch that fits?"""
 
 import sys
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,9 +10,9 @@ from trainprobe.commands.batch.description import BatchResult, preview
 from trainprobe.commands.options.entry import Caller, entry
 from trainprobe.commands.options.setup import TargetLike, Where, check_epochs, make_target
 from trainprobe.commands.search import accumulation, reach
+from trainprobe.commands.search.gauge import REAL_SHARE
 from trainprobe.commands.search.limits import Limits
-from trainprobe.commands.search.search import REAL_SHARE, Search, search
-from trainprobe.commands.search.sizes import EXACT
+from trainprobe.commands.search.search import Search, search
 from trainprobe.commands.speed.timed import GLANCE, timed, with_loader_timing
 from trainprobe.commands.verdict.assess import about, assess
 from trainprobe.commands.verdict.ranks import global_batch
@@ -223,7 +224,9 @@ def _limit(found: Search, limits: Limits) -> str:
     share = f" in {limits.fraction * 100:g}% of the memory" * (cause == "fraction")
     if found.size is None:
         return f"Nothing fits{share}: {cannot_shrink(stop, fit)}"
-    following = "The next size" + " that was tried" * (found.size > EXACT)
+    allowed = limits.sizes()
+    is_next = allowed[bisect_right(allowed, found.size)] == stop
+    following = "The next size" if is_next else "The next size that was tried"
     if fit.verdict == "tight":
         return f"{following}, {stop}, is within the prediction's error of running out of memory."
     return f"{following}, {stop}, does not fit{share}."

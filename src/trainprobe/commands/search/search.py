@@ -7,27 +7,25 @@ from typing import Literal
 
 from trainprobe.commands.search import reach
 from trainprobe.commands.search.accumulation import accumulating
+from trainprobe.commands.search.gauge import Gauge, overturned
 from trainprobe.commands.search.limits import Limits
-from trainprobe.commands.search.sizes import Outcome, Probe, bracket, next_size
-from trainprobe.commands.verdict.assess import Assessment, assess
+from trainprobe.commands.search.sizes import Probe, bracket, next_size
+from trainprobe.commands.verdict.assess import Assessment
 from trainprobe.commands.verdict.doubting import place_of_failure
 from trainprobe.commands.verdict.judge import judge
-from trainprobe.commands.verdict.room import wanted_room
-from trainprobe.commands.verdict.ruling import with_capacity
 from trainprobe.errors import UsageError
-from trainprobe.records.activity import Activity
 from trainprobe.records.batch import Limit
 from trainprobe.records.changes import Size
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Observe, Trial
 from trainprobe.runner.runner import Runner
 
-REAL_SHARE = 0.95  # a measured verdict has no margin of its own, and no two real runs are alike
-_FIXED = ("weights", "optimizer_state", "context")
 _COSTLY = ("timeout", "host-memory", "unsupported")  # not worth narrowing down
-Length = Literal["guide", "quick", "whole"]
-
+_EXACT_SECONDS = 12.0  # of trials, after which sizes within 1% are not told apart
+_WORTH_A_CORE = 0.8  # seconds of a trial
 _NEAR = 1.15  # this close to a good size, what an overrun would have needed adds nothing
+
+Length = Literal["guide", "quick", "whole"]
 
 
 @dataclass
@@ -62,10 +60,10 @@ def search(
     """
     resize = resize or (lambda size: Size(size).apply(trial))
     searcher = _Searcher(runner, resize, limits, epochs)
-    hints = [searcher.probe(*known)] if known else []
+    hints = [searcher.gauge.probe(*known)] if known else []
     while True:
         while (size := searcher.next(hints)) is not None:
-            searcher.run(size)
+            searcher.run(size, searcher.likely_next(size, hints))
         found = searcher.conclude()
         if searcher.confirms(found):
             return searcher.conclude()
@@ -78,11 +76,10 @@ class _Searcher:
         self._runner = runner
         self._resize = resize
         self._limits = limits
-        self._epochs = epochs
+        self.gauge = Gauge(runner, limits.fraction, epochs)
         self._sizes = limits.sizes()
         self._found = Search()
         self._probes: list[Probe] = []
-        self._capacity: int | None = None  # of a real device
         # Each serves until a longer run has overturned what its trials showed.
         self._length: Length = "guide" if resize(self._sizes[0]).pace.effort >= 1 else "whole"
 
@@ -97,13 +94,16 @@ class _Searcher:
             trial = replace(before.trial, pace=whole, examines_workers=True)
             found.assessments[size] = replace(before, trial=trial)
             return True
-        was_stopped, self._length = self._was_stopped(size), "whole"
-        self._probes = [probe for probe in self._probes if probe.size != size]
+        guess, self._length = next(p for p in self._probes if p.size == size), "whole"
+        self._probes.remove(guess)
+        was_stopped = self._was_stopped(size)
         self.run(size)
         if self._probes[-1].outcome == "good":
             return True
-        if was_stopped and found.assessments[size].fit.peak_phase != before.fit.peak_phase:
+        after = found.assessments[size].fit
+        if was_stopped and after.peak_phase != before.fit.peak_phase:
             self._length = "quick"  # which gets to that phase too
+        self._probes[-1] = overturned(guess, self._probes[-1], before.fit, after)
         guides = {n for n, each in found.assessments.items() if not each.fit.complete}
         self._probes = [p for p in self._probes if p.outcome != "good" or p.size not in guides]
         return False
@@ -119,17 +119,18 @@ class _Searcher:
         self._length = "quick" if self._length == "guide" else self._length
         return bool(stopped)
 
-    def _is_level(self) -> bool:
-        """Then the size may matter only to a part of the program that the guides did not get to."""
-        good = (self._found.assessments[p.size] for p in self._probes if p.outcome == "good")
-        ends = sorted(good, key=lambda each: each.fit.peak_allocated_bytes or 0)
-        return (
-            len(ends) > 1 and ends[0].fit.peak_allocated_bytes == ends[-1].fit.peak_allocated_bytes
-        )
-
-    def next(self, hints: Sequence[Probe]) -> int | None:
+    def _may_matter_later(self) -> bool:
+        """Whether the size shows signs of mattering to a part that the guides did not get to."""
+        tried = self._found.assessments
+        good = sorted(probe.size for probe in self._probes if probe.outcome == "good")
+        peaks = {tried[size].fit.peak_allocated_bytes for size in good}
+        is_level = len(peaks) == 1 and good[-1] >= 2 * good[0]
+        fails_late = any(a.record.ending == "raised" and a.activity.updates for a in tried.values())
         ceiling = self._within_reach()[1]
-        if self._is_level() or (ceiling and ceiling.cause != "dataset"):
+        return is_level or fails_late or bool(ceiling and ceiling.cause != "dataset")
+
+    def next(self, hints: Sequence[Probe], assumed: Probe | None = None) -> int | None:
+        if self._may_matter_later():
             self._lengthen()
         probes, ceiling = self._within_reach()
         tried = self._found.assessments
@@ -146,9 +147,32 @@ class _Searcher:
                 f"smallest size allowed is {self._sizes[0]}. Lower --min or --multiple-of."
             )
         samples = {loop.samples for each in tried.values() for loop in each.activity.loops}
-        return next_size(probes, sizes, hints, sorted(filter(None, samples)))
+        is_costly = sum(each.record.seconds for each in tried.values()) > _EXACT_SECONDS
+        probes += [assumed] if assumed else []
+        return next_size(probes, sizes, hints, sorted(filter(None, samples)), is_costly)
 
-    def run(self, size: int) -> None:
+    def likely_next(self, size: int, hints: Sequence[Probe]) -> int | None:
+        """What would follow if this size is good, where another core could try that meanwhile."""
+        tried = self._found.assessments.values()
+        if self._length == "whole" or not any(a.record.seconds > _WORTH_A_CORE for a in tried):
+            return None
+        if any(p.outcome != "good" and p.size < size for p in self._probes):
+            return None  # it is not likely to be good
+        if not self._runner.has_spare_lane(self._resize(size)):
+            return None
+        return self.next(hints, Probe(size, "good"))
+
+    def run(self, size: int, following: int | None = None) -> None:
+        sizes = [size] if following is None else [size, following]
+        for each, assessment in zip(sizes, [*self._runner.each(self._try, sizes)], strict=True):
+            self._found.assessments[each] = assessment
+            self._probes.append(self.gauge.probe(each, assessment))
+            if objection := self.gauge.objection(each, assessment)[1]:
+                self._found.objections[each] = objection
+            if self._probes[-1].outcome != "good":
+                break
+
+    def _try(self, size: int) -> Assessment:
         raised = (a.record for a in self._found.assessments.values() if a.record.ending == "raised")
         places = frozenset(filter(None, map(place_of_failure, raised)))
         trial = replace(self._resize(size), own_failures=places)
@@ -159,43 +183,12 @@ class _Searcher:
             trial = accumulating(trial, self._limits.effective // size)
         best = max((p.size for p in self._probes if p.outcome == "good"), default=0)
         try:
-            if trial.gpu is None:
-                assessment = self._measure(trial)
-            else:
-                trial = replace(trial, explain_oom=size > best * _NEAR)
-                assessment = assess(self._runner, trial, self._epochs)
-                explained = replace(assessment.trial, explain_oom=True)
-                assessment = replace(assessment, trial=explained)
+            return self.gauge.run(trial, explains=size > best * _NEAR)
         except UsageError as refusal:
             if not self._probes:
                 raise
             record = Record("usage", str(refusal))
-            assessment = Assessment(trial, judge(trial, record), record)
-        self._found.assessments[size] = assessment
-        self._probes.append(self.probe(size, assessment))
-        if objection := self._objection(size, assessment)[1]:
-            self._found.objections[size] = objection
-
-    def probe(self, size: int, assessment: Assessment) -> Probe:
-        fit, outcome = assessment.fit, self._objection(size, assessment)[0]
-        peak, capacity = fit.peak_device_bytes, fit.capacity_bytes
-        partial = fit.basis == "measured" and outcome != "good"
-        if (
-            not peak
-            or not capacity
-            or outcome == "error"
-            or partial
-            or _fell_back(size, assessment)
-        ):
-            return Probe(size, outcome)
-        if fit.basis == "measured":
-            load = _steady_peak(assessment.activity) / self._budget(capacity)
-        else:
-            load = wanted_room(fit, assessment.activity) / capacity
-            if self._limits.fraction < 1:
-                load = max(load, peak / self._limits.fraction / capacity)
-        fixed = sum(fit.breakdown_bytes.get(name, 0) for name in _FIXED)
-        return Probe(size, outcome, load, load * fixed / peak)
+            return Assessment(trial, judge(trial, record), record)
 
     def conclude(self) -> Search:
         found, (probes, ceiling) = self._found, self._within_reach()
@@ -220,48 +213,8 @@ class _Searcher:
         ceiling = reach.ceiling(runs, self._sizes[-1], bool(self._limits.effective))
         return [p for p in self._probes if not ceiling or p.size <= ceiling.size], ceiling
 
-    def _objection(self, size: int, assessment: Assessment) -> tuple[Outcome, str]:
-        fit, activity = assessment.fit, assessment.activity
-        if fit.verdict != "fits":
-            return "error" if fit.verdict == "unknown" else "over", ""
-        if reach.never_trained(activity):
-            return "error", "It never stepped its optimizer. Is there less data than one batch?"
-        if reach.fell_back(activity, size):
-            return "over", "It caught an out-of-memory error, so this size did not run."
-        allowed = self._limits.fraction * (fit.capacity_bytes or 0)
-        if fit.basis == "simulated" and (fit.peak_device_bytes or 0) > allowed:
-            return "over", f"It takes more than {self._limits.fraction * 100:g}% of the memory."
-        return "good", ""
-
     def _cause(self, probe: Probe) -> Limit:
         if probe.outcome == "over":
             return "fraction" if self._limits.fraction < 1 else "memory"
         idle = probe.size in self._found.objections
         return "dataset" if idle and self._found.size else "error"
-
-    def _budget(self, capacity: int) -> int:
-        return int(capacity * min(self._limits.fraction, REAL_SHARE))
-
-    def _measure(self, trial: Trial) -> Assessment:
-        """Run under a cap. Peaks alone would mislead: caches and cuDNN take whatever is free."""
-        if self._capacity is None:
-            first = assess(self._runner, trial, self._epochs)
-            self._capacity = capacity = first.fit.capacity_bytes
-            peak = first.fit.peak_device_bytes or 0
-            if not capacity or first.fit.verdict != "fits" or peak <= self._budget(capacity):
-                return first
-            return self._measure(trial)
-        capped = replace(trial, memory_bytes=self._budget(self._capacity))
-        assessment = assess(self._runner, capped, self._epochs)
-        return replace(assessment, trial=trial, fit=with_capacity(assessment.fit, self._capacity))
-
-
-def _fell_back(size: int, assessment: Assessment) -> bool:
-    activity = assessment.activity
-    return assessment.fit.verdict != "oom" and reach.fell_back(activity, size)
-
-
-def _steady_peak(activity: Activity) -> int:
-    """Without the first step, in which cudnn.benchmark tries out its largest workspaces."""
-    spans = [span for span in activity.spans if span.update] or activity.spans
-    return max(span.end.peak_allocated + span.end.outside for span in spans)

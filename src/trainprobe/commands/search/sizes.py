@@ -33,10 +33,12 @@ def next_size(
     sizes: Sequence[int],
     hints: Sequence[Probe] = (),
     counts: Sequence[int] = (),
+    is_costly: bool = False,
 ) -> int | None:
     """One of the ascending `sizes`, or None when done.
 
     `hints` only inform the curve. `counts` are the lengths of the program's data sets.
+    A search that `is_costly` does not tell close sizes apart, however small they are.
     """
     low, high = bracket(probes)
     if low is None and high is None:
@@ -44,9 +46,8 @@ def next_size(
     if low and high and high.outcome == "error" and (beyond := _past_hole(probes, sizes, high)):
         return beyond
     left = _between(sizes, low, high)
-    if low and high and high.outcome == "over" and low.size > EXACT:
-        grain = low.size // _GRAINS
-        left = left[bisect_left(left, low.size + grain) : bisect_right(left, high.size - grain)]
+    if (end := low or high) and (is_costly or end.size > EXACT):
+        left = _coarsely(left, low, high, end.size // _GRAINS)
     if not left:
         return None
     if low and high and (high.outcome == "error" or _is_slow(probes, sizes)):
@@ -98,6 +99,18 @@ def _past_hole(probes: Sequence[Probe], sizes: Sequence[int], error: Probe) -> i
 def _between(sizes: Sequence[int], low: Probe | None, high: Probe | None) -> Sequence[int]:
     first = bisect_right(sizes, low.size) if low else 0
     return sizes[first : bisect_left(sizes, high.size) if high else len(sizes)]
+
+
+def _coarsely(
+    left: Sequence[int], low: Probe | None, high: Probe | None, grain: int
+) -> Sequence[int]:
+    """Any limit other than memory is exact, and so is the last size that is allowed."""
+    if high and high.outcome == "error":
+        return left
+    first = bisect_left(left, low.size + grain) if low else 0
+    if high is None:
+        return left[min(first, len(left) - 1) :]
+    return left[first : max(bisect_right(left, high.size - grain), low is None)]
 
 
 def _at_most(sizes: Sequence[int], value: float) -> int:
