@@ -11,6 +11,17 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLES = ROOT / "examples"
 
+TRAIN = """\
+import torch
+BATCH = 4096
+model = torch.nn.Linear(1024, 1024).cuda()
+optimizer = torch.optim.Adam(model.parameters())
+for _ in range(3):
+    model(torch.randn(BATCH, 1024, device="cuda")).relu().sum().backward()
+    optimizer.step()
+print("trained")
+"""
+
 
 @dataclass
 class Run:

@@ -110,6 +110,8 @@ def test_lora_on_a_stream(probe):
     found = probe("hf_language_model.py --lora --stream")
     assert_whole_run(found)
     assert schedule(found) == (1, 200, 100)
+    lines = [share.name for share in found.fit.largest_lines]
+    assert "the backward pass" in lines and not any("accelerator.py" in line for line in lines)
     assert "trained to step 100000" in found.fit.output
 
 

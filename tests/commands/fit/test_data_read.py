@@ -187,3 +187,23 @@ def test_loading_slows_training_only_if_the_program_waits_for_the_device(
     (trial,) = Where("t4").trials(make_target(name))
     fit = assess_timed(runner, trial).fit
     assert any("slows training" in text for text in fit.warnings) == warns
+
+
+def test_hurried_batches_are_not_read_again_in_each_epoch(program):
+    fit = program("""
+        import time
+        reads = iter(range(10**9))
+        class Photos(Dataset):
+            def __len__(self):
+                return 2 * 5000
+            def __getitem__(self, index):
+                began, _ = time.process_time(), next(reads)
+                while time.process_time() < began + 0.0001: pass
+                return torch.ones(8)
+        loader = DataLoader(Photos(), 5000)
+        for epoch in range(12):
+            for x in loader:
+                step(batch(8))
+        print(next(reads))
+    """)
+    assert (fit.verdict, fit.updates) == ("fits", 24) and int(fit.output) < 2500

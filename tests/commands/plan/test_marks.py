@@ -92,10 +92,13 @@ def test_a_length_and_a_batch_size_together(program, planned):
     assert plan.command_line == "train.py 10 4"
 
 
-def test_gpus_are_ranked_on_the_same_marked_value(program, planned):
+def test_gpus_are_ranked_on_the_same_marked_value(program, planned, monkeypatch):
+    early = []
+    monkeypatch.setattr("sharing.Sharing.preview", lambda self, text: early.append(text))
     loop = ROLLOUTS.replace("1000", '1000 if "T4" in torch.cuda.get_device_name() else 250')
     result = planned(f"{program(loop)} {{steps}}", 11_000, gpu="t4,l4")
     t4, l4 = result.results
+    assert early == [f"Plan on t4: {t4.marked_value:,} in {{steps}} at batch size {t4.batch_size}"]
     assert (t4.marked_value // 2048, l4.marked_value // 2048) == (10, approx(40, abs=2))
     assert [(r.gpu, r.marked_value, r.total_seconds) for r in result.ranking] == [
         ("l4", t4.marked_value, approx(2500, rel=0.01)),

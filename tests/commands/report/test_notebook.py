@@ -1,17 +1,8 @@
 """The magics and the functions in a real kernel: progress, verdicts and then the result."""
 
 import pytest
+from command import TRAIN
 
-TRAIN = """\
-import torch
-BATCH = 4096
-model = torch.nn.Linear(1024, 1024).cuda()
-optimizer = torch.optim.Adam(model.parameters())
-for _ in range(3):
-    model(torch.randn(BATCH, 1024, device="cuda")).relu().sum().backward()
-    optimizer.step()
-print("trained")
-"""
 # The clock that the program sees does not wait, but a thread's time-out does.
 SLOW = "import threading\nthreading.Event().wait(10.5)\n"
 CELLS = {

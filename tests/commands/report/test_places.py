@@ -3,17 +3,7 @@
 import pickle
 
 import pytest
-from command import trainprobe
-
-TRAIN = """\
-import torch
-BATCH = 4096
-model = torch.nn.Linear(1024, 1024).cuda()
-optimizer = torch.optim.Adam(model.parameters())
-for _ in range(3):
-    model(torch.randn(BATCH, 1024, device="cuda")).relu().sum().backward()
-    optimizer.step()
-"""
+from command import TRAIN, trainprobe
 
 
 @pytest.fixture(scope="module")

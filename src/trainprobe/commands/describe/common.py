@@ -18,9 +18,7 @@ TONES: dict[str, Tone] = {
 
 _OUTPUT_LINES = 20
 _ASSUMED = 2
-_LIBRARIES = re.compile(  # their locks and caches
-    r"\.lock$|[\\/](\.(cache|config|locks|triton|nv)|__pycache__|torchinductor_\w+)([\\/]|$)"
-)
+_LIBRARIES = re.compile(r"\.lock$|[\\/]\.(cache|config|locks)([\\/]|$)")  # their locks and caches
 
 
 def toned(outcome: str) -> Toned:

@@ -38,8 +38,6 @@ def each_rank(fit: Fit) -> Iterator[Block]:
 
 
 def scaling(fits: list[Fit], fewest: dict[str, int | None]) -> Iterator[Block]:
-    if not fewest:
-        return
     rows = [
         (
             cards(fit),

@@ -6,7 +6,7 @@ from trainprobe.commands.options.entry import Caller, entry
 from trainprobe.commands.options.setup import TargetLike, Where, make_target
 from trainprobe.commands.plan import options
 from trainprobe.commands.plan.candidates import find_candidates
-from trainprobe.commands.plan.description import PlanResult
+from trainprobe.commands.plan.description import PlanResult, preview
 from trainprobe.commands.plan.load import allowing_for_load
 from trainprobe.commands.plan.marked import LengthSearch
 from trainprobe.commands.plan.options import PlanOptions, Prices, Stages
@@ -16,6 +16,7 @@ from trainprobe.commands.plan.stages import time_stage
 from trainprobe.commands.speed.seconds import Seconds
 from trainprobe.commands.verdict.assess import about
 from trainprobe.records.changes import length_marks
+from trainprobe.records.plan import Plan
 from trainprobe.records.trial import TimingOptions, Trial
 from trainprobe.runner.runner import Runner
 from trainprobe.units import Counts
@@ -62,18 +63,21 @@ def plan(
     options.check_together(trials[0].target, asked)
     before = slowdown()
     with caller.runner() as runner:
-        result = _plan_all(runner, trials, asked)
+        result = _plan_all(runner, trials, asked, caller)
     crowding = (before + slowdown()) / 2
     result.results = [allowing_for_load(each, crowding) for each in result.results]
     return result
 
 
-def _plan_all(runner: Runner, trials: list[Trial], asked: PlanOptions) -> PlanResult:
+def _plan_all(
+    runner: Runner, trials: list[Trial], asked: PlanOptions, caller: Caller
+) -> PlanResult:
     timed = [time_stage(runner, wish, trials[0], TIMING.step_seconds) for wish in asked.stages]
     stages = [stage for stage, _ in timed]
     ranges = ((*stage.total_range_seconds, stage.total_seconds) for stage in stages)
     staging = sum((Seconds(low, likely, high) for low, high, likely in ranges), Seconds())
     planners: list[Planner | LengthSearch] = []
+    plans: list[Plan] = []
     for trial in trials:
         if marks := length_marks(trial.target):
             describer = Planner([], asked, stages, staging)
@@ -81,7 +85,9 @@ def _plan_all(runner: Runner, trials: list[Trial], asked: PlanOptions) -> PlanRe
         else:
             candidates = find_candidates(runner, trial, asked, TIMING)
             planners.append(Planner(candidates, asked, stages, staging))
-    plans = [planner.plan() for planner in planners]
+        plans.append(planners[-1].plan())
+        if len(plans) < len(trials):
+            caller.preview(preview(plans[-1]))
     records = [each.assessment.record for planner in planners for each in planner.candidates]
     return PlanResult(
         budget_seconds=asked.budget,

@@ -58,6 +58,14 @@ class PlanResult(Result):
         yield Notes([*remarks, *common.files(self)])
 
 
+def preview(plan: Plan) -> str:
+    if plan.total_seconds is None:
+        return (
+            f"Plan on {cards(plan)}: {'out of memory' if plan.verdict == 'oom' else 'cannot tell'}"
+        )
+    return f"Plan on {cards(plan)}: {_work(plan) if plan.fits_budget else 'too slow'}"
+
+
 def _headline(plan: Plan, result: PlanResult) -> Answer:
     where = f" on {cards(plan)} ({plan.basis})"
     is_alone = len(result.results) == 1
@@ -66,19 +74,6 @@ def _headline(plan: Plan, result: PlanResult) -> Answer:
     if not plan.fits_budget:
         answer = Answer("TOO SLOW", "bad", where + _as_written(plan), plan.reason)
         return fit_description.marked(answer, plan, is_alone)
-    if plan.counted_loop:
-        laps = (
-            plan.batches
-            if plan.samples != plan.dataset_samples and plan.epochs == 1
-            else plan.epochs
-        )
-        work = f"{_count(laps, 'iteration')} of the loop at {plan.counted_loop}"
-    elif "steps" in plan.settings and plan.marked_value:
-        work = f"{plan.marked_value:,} in {{steps}}"
-    elif "steps" in plan.settings and plan.samples != plan.dataset_samples and plan.epochs == 1:
-        work = _count(plan.batches, "step")
-    else:
-        work = f"{_count(plan.epochs, 'epoch')} of {_count(plan.samples, 'sample')}"
     kept = f", with {format_duration(result.reserve_seconds)} kept" * bool(result.reserve_seconds)
     text = (
         f"About {format_duration(plan.total_seconds)} ({duration_range(plan.total_range_seconds)}) "
@@ -91,8 +86,22 @@ def _headline(plan: Plan, result: PlanResult) -> Answer:
         text += f" It costs {_money(plan.cost)}."
     if plan.basis == "simulated" and plan.gpu_only_seconds and is_alone:
         text += f" The GPU alone takes {format_duration(plan.gpu_only_seconds)}."
-    first = f"{where}: {work} at batch size {plan.batch_size}{_as_written(plan)}"
+    first = f"{where}: {_work(plan)}{_as_written(plan)}"
     return fit_description.marked(Answer("FITS", "good", first, text), plan, is_alone)
+
+
+def _work(plan: Plan) -> str:
+    is_part_of_an_epoch = plan.samples != plan.dataset_samples and plan.epochs == 1
+    if plan.counted_loop:
+        laps = plan.batches if is_part_of_an_epoch else plan.epochs
+        work = f"{_count(laps, 'iteration')} of the loop at {plan.counted_loop}"
+    elif "steps" in plan.settings and plan.marked_value:
+        work = f"{plan.marked_value:,} in {{steps}}"
+    elif "steps" in plan.settings and is_part_of_an_epoch:
+        work = _count(plan.batches, "step")
+    else:
+        work = f"{_count(plan.epochs, 'epoch')} of {_count(plan.samples, 'sample')}"
+    return f"{work} at batch size {plan.batch_size}"
 
 
 def _as_written(plan: Plan) -> str:

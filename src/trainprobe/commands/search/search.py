@@ -120,14 +120,15 @@ class _Searcher:
         return bool(stopped)
 
     def _may_matter_later(self) -> bool:
-        """Whether the size shows signs of mattering to a part that the guides did not get to."""
+        """Whether there are signs that the answer lies beyond where the guides stopped."""
         tried = self._found.assessments
         good = sorted(probe.size for probe in self._probes if probe.outcome == "good")
         peaks = {tried[size].fit.peak_allocated_bytes for size in good}
         is_level = len(peaks) == 1 and good[-1] >= 2 * good[0]
         fails_late = any(a.record.ending == "raised" and a.activity.updates for a in tried.values())
+        grows = any(each.fit.growth for each in tried.values())  # and may yet level off
         ceiling = self._within_reach()[1]
-        return is_level or fails_late or bool(ceiling and ceiling.cause != "dataset")
+        return is_level or fails_late or grows or bool(ceiling and ceiling.cause != "dataset")
 
     def next(self, hints: Sequence[Probe], assumed: Probe | None = None) -> int | None:
         if self._may_matter_later():

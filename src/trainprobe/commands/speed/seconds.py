@@ -42,9 +42,6 @@ class Parts(dict[str, Seconds]):
     def __mul__(self, factor: float) -> "Parts":
         return Parts({name: seconds * factor for name, seconds in self.items()})
 
-    def beyond(self, other: "Parts") -> "Parts":
-        return Parts({name: seconds.beyond(other[name]) for name, seconds in self.items()})
-
     def without(self, *names: str) -> "Parts":
         return Parts({name: seconds for name, seconds in self.items() if name not in names})
 

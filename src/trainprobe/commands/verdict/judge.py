@@ -198,7 +198,7 @@ def _measure(
     fit.phases = peaks.phase_table(activity, first)
     fit.timeline = timeline(activity)
     fit.largest_modules = peaks.largest_modules(live)
-    fit.largest_lines = peaks.largest(live, peaks.line_of)
+    fit.largest_lines = peaks.largest_lines(activity, live)
     fit.covers = coverage.covers(record, activity)
     fit.not_reached = coverage.not_reached(record, activity)
     fit.assumptions += coverage.assumptions(activity)

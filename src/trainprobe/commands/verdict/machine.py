@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from trainprobe.commands.verdict import ranks
-from trainprobe.commands.verdict.ruling import overrun, with_gaps
+from trainprobe.commands.verdict.ruling import overrun, with_gaps, with_gaps_of
 from trainprobe.records.activity import Activity
 from trainprobe.records.machine import CardUse
 from trainprobe.records.results import Fit
@@ -25,8 +25,7 @@ def for_cards(fits: dict[int, Fit], seen: dict[int, Activity]) -> tuple[int, Fit
     index = ranks.fullest(fits)
     cards = [_as_judged(each, fits.get(each.index)) for each in seen[index].cards]
     fit = replace(fits[index], card=index, cards=cards)
-    gaps = [text for each in fits.values() for text in each.incomplete_reasons]
-    return index, with_gaps(fit, gaps[:1]) if fit.complete and fit.verdict != "oom" else fit
+    return index, with_gaps_of(fit, fits.values())
 
 
 def _as_judged(use: CardUse, fit: Fit | None) -> CardUse:

@@ -126,12 +126,22 @@ def largest(live: list[Allocation], name_of: Callable[[Allocation], str]) -> lis
     return [Share(name, size) for name, size in sizes.most_common(_LISTED)]
 
 
-def line_of(allocation: Allocation) -> str:
+def largest_lines(activity: Activity, live: list[Allocation]) -> list[Share]:
     """A library's own line says more than the user's one call of it, except for loading weights."""
-    site = allocation.site
-    if site is None or not site.within or allocation.role == "weights":
-        return str(site or "")
-    return re.split(r"(?:site|dist)-packages[\\/]", site.within)[-1]
+    backward = [(s.begin.tick, s.end.tick) for s in activity.spans if s.phase == "backward"]
+
+    def line(allocation: Allocation) -> str:
+        site = allocation.site
+        if site is None or not site.within or allocation.role == "weights":
+            return str(site or "")
+        begin, end = (
+            backward[bisect.bisect(backward, (allocation.born,)) - 1] if backward else (0, 0)
+        )
+        if begin < allocation.born <= end and not allocation.module:
+            return "the backward pass"  # whose line is only where the library starts it
+        return re.split(r"(?:site|dist)-packages[\\/]", site.within)[-1]
+
+    return largest(live, line)
 
 
 def largest_modules(live: list[Allocation]) -> list[Share]:

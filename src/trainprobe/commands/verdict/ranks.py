@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import cast
 
 from trainprobe.commands.options.worlds import node_rank
-from trainprobe.commands.verdict.ruling import with_gaps
+from trainprobe.commands.verdict.ruling import with_gaps_of
 from trainprobe.records.activity import Activity
 from trainprobe.records.notices import Notice
 from trainprobe.records.record import Record
@@ -70,8 +70,7 @@ def for_world(world: World, fits: dict[int, Fit], rank: int, activity: Activity 
         warnings=list(dict.fromkeys(text for each in fits.values() for text in each.warnings)),
         assumptions=list(dict.fromkeys(t for each in fits.values() for t in each.assumptions)),
     )
-    if gaps := [text for each in fits.values() for text in each.incomplete_reasons]:
-        fit = fit if fit.verdict == "oom" or not fit.complete else with_gaps(fit, gaps[:1])
+    fit = with_gaps_of(fit, fits.values())
     if fit.basis == "simulated" and world.size > 1:
         return fit.assuming(*(Notice("ranks", text) for text in _simulation_notes(world, fit)))
     if len(fits) < world.size:

@@ -1,6 +1,6 @@
 """Every way in which a verdict may change once it has been judged. Each gives a new answer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -52,6 +52,12 @@ def with_gaps(fit: Answer, reasons: Sequence[str]) -> Answer:
     if not reasons:
         return fit
     return replace(fit, complete=False, incomplete_reasons=[*fit.incomplete_reasons, *reasons])
+
+
+def with_gaps_of(fit: Fit, others: Iterable[Fit]) -> Fit:
+    """One card's or rank's answer stands for all, so a yes is only as complete as theirs."""
+    gaps = [text for each in others for text in each.incomplete_reasons]
+    return with_gaps(fit, gaps[:1]) if fit.complete and fit.verdict != "oom" else fit
 
 
 def with_capacity(fit: Fit, capacity: int) -> Fit:

@@ -230,45 +230,41 @@ class Reader:
             return source.is_uniform(self._loader)
 
     def _real(self) -> Any:
-        clock, source = self._watcher.device.clock, self._source
+        clock, workers = self._watcher.device.clock, self._loader.num_workers
         ahead = self._ahead or self._begin()
-        is_modelled = self._loader.num_workers and self._read and self._watcher.device.is_simulated
-        budget = Budget(self._limit, waits=bool(self._loader.num_workers))
+        is_modelled = bool(workers and self._read and self._watcher.device.is_simulated)
+        budget = Budget(self._limit, waits=bool(workers))
         budget.start()
         began, before = _now(), clock.host_seconds()
-        try:
-            if is_modelled:
-                with clock.paused():
-                    batch = next(ahead)
+        with clock.paused() if is_modelled else nullcontext():
+            batch = self._next_of(ahead)
+        few = batch if isinstance(batch, Few) else None
+        if few and not is_modelled and not clock.pauses:
+            clock.spend(few.saved, INPUT)
+        with clock.paused():
+            self._readers.seconds += budget.seconds()
+            cost = _now() - began
+            if not self._read:
+                self._time_first(ahead, batch, cost + (few.saved if few else 0.0))
+            elif is_modelled:
+                self._source.timed(cost, few.seconds / workers if few else cost)
             else:
-                batch = next(ahead)
+                self._source.timed(cost, clock.host_seconds() - before)
+            self._read += 1
+            batch = self._whole(batch)
+            self._note(batch, few.read / few.wanted if few else 1.0)
+        if is_modelled:
+            self._wait_for_workers()
+        return batch
+
+    def _next_of(self, ahead: ReadAhead) -> Any:
+        try:
+            return next(ahead)
         except StopIteration:
             if self._data.batches is None or self._read == self._given:
                 self._data.batches = self._data.batches or self._given
                 self._data.read = max(self._data.read, self._seen)
             raise
-        few, workers = batch if isinstance(batch, Few) else None, self._loader.num_workers
-        saved = few.saved if few else 0.0
-        if few and not is_modelled and not clock.pauses:
-            clock.spend(saved, INPUT)
-        with clock.paused():
-            cost = _now() - began
-            if self._read:
-                waited = few.seconds / workers if few and workers else cost
-                source.timed(cost, waited if is_modelled else clock.host_seconds() - before)
-            else:
-                source.first_cost = cost + self._starting + saved
-            self._readers.seconds += budget.seconds() + (0 if self._read else self._starting)
-            if not self._read:
-                self._time_workers(ahead, batch)
-            self._read += 1
-            batch = self._whole(batch)
-            self._note(batch, few.read / few.wanted if few else 1.0)
-            if few:
-                self._is_uniform()  # so that the answer can say whether the rest matters
-        if is_modelled:
-            self._wait_for_workers()
-        return batch
 
     def _note(self, batch: Any, share: float) -> None:
         source, data = self._source, self._data
@@ -278,9 +274,13 @@ class Reader:
         data.repeated += share < 1
         data.read = max(data.read, self._seen)
         self._copies = None
+        if share < 1:
+            self._is_uniform()  # so that the answer can say whether the rest matters
 
-    def _time_workers(self, ahead: ReadAhead, first: Any) -> None:
+    def _time_first(self, ahead: ReadAhead, first: Any, cost: float) -> None:
         source, workers = self._source, self._loader.num_workers
+        source.first_cost = cost + self._starting
+        self._readers.seconds += self._starting
         seconds = self._watcher.pacer.timing.loader_seconds
         if workers and seconds and source.feed is None:
             source.feed = ahead.time_workers(first, workers, seconds)
