@@ -30,7 +30,7 @@ def longest_accepted(
     # A limit comes from a table of positions, so only the sizes of its tensors can be one.
     tables = (*model.parameters(), *model.buffers())
     sizes = sorted({size for table in tables for size in table.shape if size <= LONGEST_TRIED})
-    bad = max(*sizes, good) + 1
+    bad = max([*sizes, good]) + 1
     if accepts(axis.resized(inputs, bad)):
         return None
     while bad - good > 1:

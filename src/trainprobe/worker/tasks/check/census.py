@@ -25,8 +25,9 @@ def instances(kind: type[T]) -> list[T]:
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside torch.compile and the data-parallel wrappers."""
-    inner = model.module if isinstance(model, _PARALLEL) else None
-    inner = inner or dict(model.named_children()).get("_orig_mod")
+    if isinstance(model, _PARALLEL):
+        return unwrapped(model.module)
+    inner = dict(model.named_children()).get("_orig_mod")
     return model if inner is None else unwrapped(inner)
 
 
