@@ -109,6 +109,12 @@ def test_bad_options(script, options, words):
         check(script("pass"), **options)
 
 
+@pytest.mark.parametrize("steps", [None, 2])
+def test_a_job_that_does_not_train_is_refused(steps):
+    with pytest.raises(UsageError, match="Leave out --inference"):
+        check("torchvision:squeezenet1_1 --inference", steps=steps)
+
+
 @pytest.mark.parametrize(
     ("statuses", "required", "status"),
     [
@@ -121,6 +127,16 @@ def test_bad_options(script, options, words):
 def test_a_skip_is_never_a_pass(statuses, required, status):
     checks = [Check(name, each, "") for name, each in zip(CHECKS, statuses.split(), strict=False)]
     assert CheckResult(checks=checks, required=required).exit_status == status
+
+
+def test_keep_expands_the_home_folder(tmp_path, monkeypatch):
+    source, home = tmp_path / "scratch", tmp_path / "home"
+    source.mkdir()
+    (source / "model.pt").write_text("new")
+    monkeypatch.chdir(tmp_path)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(home))
+    assert Keep("~/kept").copy_from(source) == [str(home / "kept" / "model.pt")]
 
 
 def test_keep_overwrites_only_when_forced_and_never_through_a_link(tmp_path):

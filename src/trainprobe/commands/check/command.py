@@ -68,9 +68,10 @@ def check(
         raise UsageError(f"--exporter is auto, dynamo or torchscript, not {exporter!r}.")
     if opset is not None and opset < _OLDEST_OPSET:
         raise UsageError(f"--opset must be {_OLDEST_OPSET} or more, as in --opset 18.")
+    own_steps = _job_steps(program)
     settings = Train(
         checks=chosen,
-        steps=steps or _job_steps(program) or _fewest_steps(chosen),
+        steps=steps or own_steps or _fewest_steps(chosen),
         ignore=tuple(_split(ignore)),
         exporter=exporter,
         opset=opset,
@@ -78,10 +79,8 @@ def check(
         texts=(text,) if isinstance(text, str) else tuple(text),
         keep=keep is not None,
     )
-    trial, words = (
-        devices.choose(program, where).doing(settings),
-        _resume_words(program, resume_args),
-    )
+    trial = devices.choose(program, where).doing(settings)
+    words = _resume_words(program, resume_args)
     with caller.runner() as runner:
         trial, scratch, record = _train(runner, trial, where.gpu is None and where.device is None)
         result = _answer(runner, trial, scratch, record, required, words)

@@ -24,7 +24,7 @@ class Keep:
             if self.force:
                 raise UsageError("--force lets --keep overwrite files. Give --keep DIR too.")
             return
-        folder = Path(self.folder)
+        folder = Path(os.path.expanduser(self.folder))
         nearest = next(
             path for path in (folder, *folder.absolute().parents) if os.path.lexists(path)
         )
@@ -41,7 +41,7 @@ class Keep:
         """Returns what is now in the folder from this check."""
         if self.folder is None or not source.is_dir():
             return []
-        folder = Path(self.folder)
+        folder = Path(os.path.expanduser(self.folder))
         kept = [folder / path.name for path in sorted(source.iterdir())]
         self._refuse([path for path in kept if os.path.lexists(path)])
         try:
