@@ -23,7 +23,7 @@ from trainprobe.worker.tasks.bench.switches import switched_on
 
 def our_rows(runner, case, modes, device, seconds):
     order = make_order(modes, batch_sizes=1, duration=seconds)
-    return answer(runner, make_trials(case, (), (), order, Where(device=device))).rows
+    return answer(runner, make_trials(case, (), order, Where(device=device))).rows
 
 
 def timer_ms(case, device, seconds):

@@ -138,7 +138,7 @@ def test_the_measuring_path_for_cuda_runs_on_the_virtual_gpu(runner, script):
         model(torch.randn(2, 3, 8, 8).cuda()).sum().backward()
     """
     order = make_order("fp32,autotune,fp16+channels-last,bf16-true", duration=0.001)
-    [trial] = make_trials(script(source), (), (), order, Where("a100-80gb", values="real"))
+    [trial] = make_trials(script(source), (), order, Where("a100-80gb", values="real"))
     result = answer(runner, [trial])
     assert [row.status for row in result.rows] == ["ok"] * 4, result.traceback
     assert all(row.rounds >= 8 and row.peak_bytes for row in result.rows)

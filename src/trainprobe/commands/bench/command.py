@@ -19,7 +19,6 @@ from trainprobe.job import Job
 from trainprobe.records.bench_trials import CASES, Bench, BenchFindings, Status
 from trainprobe.records.changes import has_placeholder
 from trainprobe.records.modes import parse_modes
-from trainprobe.records.options import Settings
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Target, Trial
 from trainprobe.records.wording import nearest
@@ -54,7 +53,7 @@ def bench(
     arguments. Without a target, the built-in cases are timed.
     """
     order = make_order(modes, batch_sizes, train, duration)
-    trials = make_trials(target, inputs, where.set, order, where)
+    trials = make_trials(target, inputs, order, where)
     if fail_slower is not None and compare is None:
         raise UsageError("--fail-slower needs a result to compare with. Add --compare FILE.")
     allowed = _share(tolerance, bare=True)
@@ -88,12 +87,10 @@ def make_order(
     )
 
 
-def make_trials(
-    subject: Any, inputs: Any, settings: Settings, order: Bench, where: Where
-) -> list[Trial[Bench]]:
+def make_trials(subject: Any, inputs: Any, order: Bench, where: Where) -> list[Trial[Bench]]:
     """One for each simulated card, or one for the real device."""
     cases = () if callable(subject) else _cases(subject)
-    if (cases or callable(subject)) and settings:
+    if (cases or callable(subject)) and where.set:
         raise UsageError("--set changes a constant in a file, and this target is not one.")
     if cases:
         target, order = Target("job", "built-in", payload=b""), replace(order, cases=cases)
@@ -104,7 +101,7 @@ def make_trials(
     else:
         if not isinstance(inputs, str | list | tuple) or any(hasattr(x, "shape") for x in inputs):
             raise UsageError("Tensors go with a module or a callable, as in bench(model, x).")
-        target = make_target(subject, inputs, settings)
+        target = make_target(subject, inputs, where.set)
         _check_job_flags(target, order)
     if where.gpu is None and where.device is None:
         where = replace(where, device=local_accelerator() or "cpu")
@@ -208,8 +205,7 @@ def _share(value: str | float, bare: bool) -> float:
 
 
 def _packed(function: Callable[..., Any], inputs: Any) -> bytes:
-    from trainprobe.worker.tasks.bench.live import (
-        pack,  # needs torch, which such a caller has already
-    )
+    """It imports torch, which such a caller has already."""
+    from trainprobe.worker.tasks.bench.live import pack
 
     return pack(function, inputs)

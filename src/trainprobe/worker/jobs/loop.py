@@ -5,11 +5,15 @@ from dataclasses import replace
 from trainprobe.records.trial import Target
 from trainprobe.worker.jobs.flags import library_of, parse_flags
 from trainprobe.worker.jobs.loading import load_job
-from trainprobe.worker.jobs.training import State, build_state, infer, make_batch, train_step
+from trainprobe.worker.jobs.training import (
+    MOST_SKIPS,
+    State,
+    build_state,
+    infer,
+    make_batch,
+    train_step,
+)
 from trainprobe.worker.observe import current
-
-# Each skip halves the loss scale, so after this many it has gone from 2**16 to 2**-16.
-_MOST_SKIPS = 32
 
 
 def main(target: Target, device: str) -> None:
@@ -38,7 +42,7 @@ def run(state: State) -> None:
         before = state.updates
         train_step(state)
         skips = skips + 1 if state.updates == before else 0
-        if skips == _MOST_SKIPS:
+        if skips == MOST_SKIPS:
             raise FloatingPointError(
                 f"The fp16 gradients were not finite in {skips} steps in a row, so the optimizer "
                 "cannot step. Try --precision bf16."

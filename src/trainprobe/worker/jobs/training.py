@@ -22,6 +22,8 @@ from trainprobe.worker.jobs.parallel import accumulating, distribute
 AUTOCAST_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 WEIGHT_DTYPES = {"fp16-true": torch.float16, "bf16-true": torch.bfloat16}
 
+# Each skip halves the loss scale, so after this many it has gone from 2**16 to 2**-16.
+MOST_SKIPS = 32
 _LEARNING_RATE = 1e-4
 _OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
     "adamw": ("AdamW", {}),

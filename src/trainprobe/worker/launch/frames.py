@@ -56,6 +56,10 @@ def _holds_installed(folder: Path, package: str) -> bool:
     return any(os.fsencode(f"{package}/__init__.py,") in record for record in records)
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def format_traceback(error: BaseException) -> str:
     """The traceback that Python would print, causes included, without trainprobe's frames."""
     summary = traceback.TracebackException.from_exception(error)

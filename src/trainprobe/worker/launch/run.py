@@ -23,7 +23,7 @@ from trainprobe.records.record import Record
 from trainprobe.records.trial import Target
 from trainprobe.worker.launch import handover, magics, platforms
 from trainprobe.worker.launch.blame import causes, failure, is_about_values, our_bug
-from trainprobe.worker.launch.frames import format_traceback, is_own_file
+from trainprobe.worker.launch.frames import first_line, format_traceback, is_own_file
 from trainprobe.worker.launch.imports import (
     Transform,
     compile_source,
@@ -244,7 +244,7 @@ def _raised(error: BaseException) -> Outcome:
             sys.excepthook(type(error), error.with_traceback(frames), frames)
     message = ""
     with contextlib.suppress(Exception):
-        message = str(error).strip().partition("\n")[0]
+        message = first_line(error)
     detail = f"The program raised {type(error).__name__}" + (f": {message}" if message else ".")
     with contextlib.suppress(Exception):
         if hint := mounts.suggestion(causes(error)):

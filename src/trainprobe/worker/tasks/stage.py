@@ -13,6 +13,7 @@ from trainprobe.records.trial import Trial
 from trainprobe.records.wording import nearest
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.jobs.loading import import_file
+from trainprobe.worker.launch.frames import first_line
 
 _SUCCESSES = 6  # to wait for, the first being the warm-up
 _PATIENCE = 5  # times the usual, for a function that is slow or often fails
@@ -80,5 +81,5 @@ def _call(function: Callable[[int], Any], index: int) -> Call:
 
 
 def _describe(error: BaseException) -> str:
-    message = str(error).strip().partition("\n")[0][:200].rstrip(".")
+    message = first_line(error)[:200].rstrip(".")
     return f"raised {type(error).__name__}" + (f": {message}" if message else "")

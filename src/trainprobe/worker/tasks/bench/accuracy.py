@@ -14,6 +14,7 @@ from torch import nn
 from trainprobe.worker.jobs.training import State
 from trainprobe.worker.nesting import leaves, tensors_in
 from trainprobe.worker.tasks.bench.workload import Workload
+from trainprobe.worker.tasks.check.values import largest
 
 Outputs = list[torch.Tensor]
 
@@ -55,8 +56,8 @@ def difference(outputs: Outputs, reference: Outputs) -> tuple[float, float] | No
     for ours, theirs in pairs:
         wide = torch.promote_types(theirs.dtype, torch.float32)
         ours, theirs = ours.to(wide), theirs.to(wide)
-        gap = _largest((ours - theirs).masked_fill_(ours == theirs, 0))
-        scale = _largest(theirs.nan_to_num(0.0, 0.0, 0.0))
+        gap = largest((ours - theirs).masked_fill_(ours == theirs, 0))
+        scale = largest(theirs.nan_to_num(0.0, 0.0, 0.0))
         if not math.isfinite(gap):
             return None
         relative, absolute = max(relative, gap / (scale or 1.0)), max(absolute, gap)
@@ -88,11 +89,11 @@ def watch_layers(model: nn.Module, run: Callable[[], Any]) -> Layers:
             if not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.is_nested:
                 continue
             found.narrow |= tensor.itemsize == 2
-            largest = _largest(tensor.detach())
-            if not math.isfinite(largest):
+            size = largest(tensor)
+            if not math.isfinite(size):
                 found.first_bad = found.first_bad or name
-            elif found.largest < largest < torch.finfo(tensor.dtype).max / 2:  # not a mask's fill
-                found.largest, found.largest_name = largest, name
+            elif found.largest < size < torch.finfo(tensor.dtype).max / 2:  # not a mask's fill
+                found.largest, found.largest_name = size, name
 
     with ExitStack() as hooks:
         for path, layer in model.named_modules():
@@ -115,10 +116,6 @@ def _without_dropout(model: nn.Module) -> Iterator[None]:
                     undo.callback(setattr, layer, name, value)
                     setattr(layer, name, 0.0)
         yield
-
-
-def _largest(tensor: torch.Tensor) -> float:
-    return float(tensor.abs().max()) if tensor.numel() else 0.0
 
 
 def _copies(output: Any) -> Outputs:

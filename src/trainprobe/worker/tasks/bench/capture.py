@@ -15,6 +15,7 @@ from trainprobe.worker.jobs.batches import is_movable
 from trainprobe.worker.launch.run import Outcome, run_target
 from trainprobe.worker.nesting import first_tensor, mapped
 from trainprobe.worker.tasks.bench.live import Arguments
+from trainprobe.worker.tasks.check import census
 
 # With no optimizer in sight, this many calls show that the program does not train.
 _CALLS_WITHOUT_GRADIENTS = 20
@@ -47,7 +48,7 @@ def capture(target: Target, device: str, channel: Channel) -> tuple[Captured | N
     found.model = unwrapped(found.model)
     weights = {id(weight) for weight in found.model.parameters()}
     for optimizer in spy.optimizers:
-        own = any(id(p) in weights for group in optimizer.param_groups for p in group["params"])
+        own = any(id(weight) in weights for weight in census.weights_of(optimizer))
         if own and not isinstance(optimizer, torch.optim.LBFGS):  # whose steps need a closure
             found.optimizer = optimizer
     return found, Outcome(assumptions=outcome.assumptions)
@@ -110,9 +111,7 @@ def _on_host(arguments: Arguments) -> Arguments:
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """Without the program's own compiling, replicating and autocast, which modes decide."""
+    model = census.unwrapped(model)
     if "_original_forward" in vars(model):  # accelerate's mixed precision
         model.forward = vars(model).pop("_original_forward")
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    inner = dict(model.named_children()).get("_orig_mod")
-    return model if inner is None else unwrapped(inner)
+    return model

@@ -14,7 +14,7 @@ from trainprobe.records.record import Record
 from trainprobe.records.trial import Trial
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.devices.select import open_device
-from trainprobe.worker.launch.frames import format_traceback
+from trainprobe.worker.launch.frames import first_line, format_traceback
 from trainprobe.worker.tasks.bench import machine
 
 T = TypeVar("T")
@@ -91,5 +91,4 @@ class Session:
 
 
 def summary(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:300]}"
+    return f"{type(error).__name__}: {first_line(error)[:300]}"

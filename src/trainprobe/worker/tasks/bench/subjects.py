@@ -18,6 +18,7 @@ from trainprobe.worker.nesting import mapped, tensors_in
 from trainprobe.worker.tasks.bench.capture import Captured, unwrapped
 from trainprobe.worker.tasks.bench.cases import BUILT_IN
 from trainprobe.worker.tasks.bench.live import Arguments, Live
+from trainprobe.worker.tasks.check.census import weights_of
 
 
 @dataclass
@@ -72,7 +73,7 @@ def from_program(name: str, found: Captured, device: str, train: bool | None) ->
     )
     if found.optimizer is not None:
         own = {id(weight) for weight in found.model.parameters()}
-        trained = [p for group in found.optimizer.param_groups for p in group["params"]]
+        trained = weights_of(found.optimizer)
         share = sum(p.numel() for p in trained if id(p) in own) / sum(p.numel() for p in trained)
         if share < 0.95:
             subject.warnings.append(
@@ -132,7 +133,9 @@ def _batch_size(arguments: Arguments) -> int | None:
 
 
 def _is_list_of_images(value: Any) -> bool:
-    return isinstance(value, list) and all(
+    if not (isinstance(value, list) and value):
+        return False
+    return all(
         isinstance(item, torch.Tensor) and item.dim() == 3 and len(item) in (1, 3) for item in value
     )
 
@@ -141,7 +144,7 @@ def _resized(arguments: Arguments, size: int, wanted: int) -> Arguments:
     """Repeats or drops samples, in everything that is as long as the batch."""
     picks = [index % size for index in range(wanted)]
     args, kwargs = arguments
-    listed = any(value and _is_list_of_images(value) for value in _lists(arguments))
+    listed = any(map(_is_list_of_images, (*args, *kwargs.values())))
 
     def rows(leaf: Any) -> Any:
         batched = isinstance(leaf, torch.Tensor) and leaf.dim() and len(leaf) == size
@@ -154,7 +157,3 @@ def _resized(arguments: Arguments, size: int, wanted: int) -> Arguments:
         return [value[i] for i in picks] if batched else value
 
     return tuple(map(resize, args)), {key: resize(value) for key, value in kwargs.items()}
-
-
-def _lists(arguments: Arguments) -> list[list[Any]]:
-    return [value for value in (*arguments[0], *arguments[1].values()) if isinstance(value, list)]

@@ -18,7 +18,6 @@ from trainprobe.worker.nesting import mapped, tensors_in
 from trainprobe.worker.tasks.bench.subjects import Subject
 
 _NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
-_MOST_SKIPS = 32
 _RECOMPILES = 64
 
 
@@ -113,7 +112,7 @@ class Workload:
 
     def settle(self, state: State) -> bool:
         """Step until the loss scale lets an update through. False if none does."""
-        for _ in range(_MOST_SKIPS if self.step == "training" else 0):
+        for _ in range(training.MOST_SKIPS if self.step == "training" else 0):
             if state.updates:
                 break
             self.run(state)

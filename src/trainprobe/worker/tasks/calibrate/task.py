@@ -17,6 +17,7 @@ from trainprobe.records.trial import Trial
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.devices.base import Device
 from trainprobe.worker.devices.select import open_device
+from trainprobe.worker.launch.frames import first_line
 from trainprobe.worker.tasks.bench import machine
 from trainprobe.worker.tasks.bench.switches import switched_on
 from trainprobe.worker.tasks.calibrate.probes import measure_workspaces, time_probe
@@ -60,7 +61,7 @@ def calibrate(trial: Trial[Calibrate], channel: Channel) -> Record[DeviceFinding
                 )
             found.timings.append(OperatorTime(probe, precision, shape, taken))
         except (RuntimeError, TypeError) as error:
-            reason = str(error).partition("\n")[0]
+            reason = first_line(error)
             found.warnings.append(f"{probe} {shape} in {precision} was not timed: {reason}")
     if device.kind == "cuda":
         channel.progress("measuring convolution workspaces")

@@ -15,6 +15,7 @@ from trainprobe.worker.hooks.listener import Listener
 from trainprobe.worker.nesting import mapped, tensors
 from trainprobe.worker.tasks.check import census
 from trainprobe.worker.tasks.check.histories import Histories
+from trainprobe.worker.tasks.check.values import autocast_dtype
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -119,8 +120,7 @@ class Subjects(Listener):
                 subject.form = weight.device, weight.dtype
 
     def returned(self, module: nn.Module, output: Any) -> None:
-        if torch.is_autocast_enabled(self._kind):
-            self.autocast = torch.get_autocast_dtype(self._kind)
+        self.autocast = autocast_dtype(self._kind) or self.autocast
 
     def backward_ended(self) -> None:
         for owner in self._histories.owners.values():
@@ -160,8 +160,7 @@ def describe_call(model: nn.Module, args: Any, kwargs: Any, kind: str) -> Call:
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
     ]
     names = [*positional, *(f"input_{index}" for index in range(len(positional), len(args)))]
-    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    return Call(tuple(args), dict(kwargs), tuple(names[: len(args)]), autocast)
+    return Call(tuple(args), dict(kwargs), tuple(names[: len(args)]), autocast_dtype(kind))
 
 
 def signature(model: nn.Module) -> str:

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from trainprobe.worker.hooks.hooks import Hooks
 from trainprobe.worker.hooks.listener import Listener
 from trainprobe.worker.nesting import mapped, tensors_in
+from trainprobe.worker.tasks.check.values import autocast_dtype
 
 _MOST_ENTRIES = 20_000
 _MOST_BYTES = 512 << 20
@@ -129,8 +130,7 @@ class Tape(Listener):
             arguments = mapped(place, (args, kwargs))
         except Exception:  # a container that cannot be built again
             return None
-        is_cast = torch.is_autocast_enabled(self._kind)
-        autocast = torch.get_autocast_dtype(self._kind) if is_cast else None
+        autocast = autocast_dtype(self._kind)
 
         def note(result: Any) -> None:
             number = len(self._entries)

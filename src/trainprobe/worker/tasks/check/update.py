@@ -128,7 +128,7 @@ class Update:
             enough = self._finished or self._histories.updates >= 4 * _CONVINCING_STEPS
             return "never-stepped" if enough else "too-few"
         owner = history.owner
-        apart = self._held and owner is not None and id(owner) not in self._optimized
+        apart = self._held and id(owner) not in self._optimized
         if apart and owner is not None and not owner.training:  # such as a perceptual loss
             return "fixed-model"
         if not (self._held or self._finished or self._histories.updates > 1):

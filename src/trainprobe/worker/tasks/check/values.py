@@ -80,6 +80,10 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def autocast_dtype(kind: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
 def shape_text(found: Mapping[str, torch.Tensor]) -> str:
     """The shape of the first tensor, as in 16x512."""
     first = next((tensor for tensor in found.values() if tensor.dim()), None)

@@ -111,11 +111,13 @@ class Limits(Listener):
         fix = "Mend the label, or raise num_classes."
         return self._within(name, "label", input, num_classes, fix) if num_classes > 0 else None
 
-    def _share(self, name: str, /, input: Any, target: Any, *_: Any, **__: Any) -> Exception | None:
+    def _share(
+        self, name: str, /, input: Any, target: Any, *_: Any, **options: Any
+    ) -> Exception | None:
         self._number(name, input, target)
         slack, ends = _FAR * name.endswith("logits"), self._ends(target) or (0, 0)
         value = next((end for end in ends if end < -slack or end > 1 + slack), None)
-        is_masked = __.get("reduction") == "none" and slack  # ignored labels are dropped later
+        is_masked = options.get("reduction") == "none" and slack  # ignored labels are dropped later
         if value is None or is_masked or not math.isfinite(value):
             return None
         self._fault(name, "target", value, "0 to 1", "Scale or mend the targets.")

@@ -96,8 +96,8 @@ def described(error: Any) -> str:
     text = (
         str(error) if not isinstance(error, KeyError) else str(error.args[0] if error.args else "")
     )
-    frames = [(file, line) for file, line in _FRAME.findall(text)]
     if "Original Traceback" in text:
+        frames = _FRAME.findall(text)
         lines = text.strip().splitlines()
         last = max(at for at, line in enumerate(lines) if line.startswith("  ")) + 1
         cause = lines[min(last, len(lines) - 1)]
