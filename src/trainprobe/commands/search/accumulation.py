@@ -30,6 +30,7 @@ class Accumulate(Change):
         import torch
 
         from trainprobe.worker.hooks.listener import Listener
+        from trainprobe.worker.observe.models import weights_of
 
         kept: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -37,7 +38,7 @@ class Accumulate(Change):
             def step_ended(self, optimizer: torch.optim.Optimizer, overflowed: bool) -> None:
                 is_odd = watcher.models.optimizers.get(optimizer, 0) % 2
                 if is_odd and not watcher.hooks.is_inside_step():
-                    weights = (w for group in optimizer.param_groups for w in group["params"])
+                    weights = weights_of(optimizer)
                     kept.update((id(w), (w, w.grad)) for w in weights if w.grad is not None)
 
             def backward_began(self, loss: torch.Tensor | None) -> None:

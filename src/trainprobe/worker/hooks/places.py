@@ -14,7 +14,7 @@ from torch import nn
 from trainprobe.records.site import Site
 from trainprobe.worker.launch.frames import is_own_file, is_user_file
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _LIBRARY = "<library>"
 
 
@@ -60,7 +60,7 @@ class Places:
     def _file(self, name: str) -> str:
         if is_user_file(name):
             return name.removeprefix(self._folder)
-        return "" if is_own_file(name) or name.startswith(_TORCH) else _LIBRARY
+        return "" if is_own_file(name) or name.startswith(TORCH_FOLDER) else _LIBRARY
 
     def _new_site(self, key: object, file: str, frame: Any, library: Any) -> Site:
         self._codes += [frame.f_code, library and library.f_code]

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
+from itertools import chain
 
 import torch
 from torch import nn
@@ -41,9 +42,9 @@ class Models:
         return all(count >= UPDATES for count in self.optimizers.values())
 
     def parameters(self) -> list[torch.Tensor]:
-        found = [weight for model in self._models.values() for weight in model.parameters()]
+        found: list[torch.Tensor] = [w for each in self._models.values() for w in each.parameters()]
         for optimizer in self.optimizers:
-            found += [weight for group in optimizer.param_groups for weight in group["params"]]
+            found += weights_of(optimizer)
         return list({id(weight): weight for weight in found}.values())
 
     def count(self) -> int:
@@ -73,6 +74,11 @@ class Models:
             for state in list(optimizer.state.values()):
                 values = state.values() if isinstance(state, dict) else [state]
                 yield from (value for value in values if isinstance(value, torch.Tensor))
+
+
+def weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    groups = getattr(optimizer, "param_groups", ())
+    return [*chain.from_iterable([group["params"] for group in groups])]
 
 
 def _own_weight(module: nn.Module) -> torch.Tensor | None:

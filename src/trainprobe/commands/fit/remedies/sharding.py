@@ -32,6 +32,7 @@ class Sharding(Change):
 
         from trainprobe.worker.hooks.listener import Listener
         from trainprobe.worker.jobs.parallel import join_ranks, shard
+        from trainprobe.worker.observe.models import weights_of
 
         kind = watcher.device.kind
         torch.cuda.set_device(torch.cuda.current_device())
@@ -46,7 +47,7 @@ class Sharding(Change):
         class Confirming(Listener):
             def step_began(self, optimizer: torch.optim.Optimizer) -> None:
                 """An optimizer that was built before the move would hold the old weights."""
-                weights = (weight for group in optimizer.param_groups for weight in group["params"])
+                weights = weights_of(optimizer)
                 if not all(
                     hasattr(weight, "to_local") for weight in weights if weight.requires_grad
                 ):

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable
-from itertools import chain, repeat
+from itertools import repeat
 from operator import attrgetter, is_
 from typing import Any, NoReturn
 
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from trainprobe.gpu.replay.gradients import Engine
 from trainprobe.gpu.replay.memo import Recording, Tensors, context, is_plain
 from trainprobe.gpu.replay.templates import Unrepeatable
+from trainprobe.worker.observe.models import weights_of
 from trainprobe.worker.observe.watcher import Watcher
 from trainprobe.worker.pace.replay.surroundings import PLAIN
 from trainprobe.worker.pace.replay.table import Table
@@ -49,7 +50,7 @@ class Updates:
                 loss = closure()
         if (known := self._optimizers.get(optimizer)) is None:
             known = self._optimizers[optimizer] = _Known()
-        weights = _weights(optimizer)
+        weights = weights_of(optimizer)
         key = len(optimizer.state), *map(_settings, optimizer.param_groups)
         is_steady = is_torchs or step.__module__.startswith("bitsandbytes.optim.")
 
@@ -78,7 +79,7 @@ class Updates:
         if not self._may_skip():
             return unscale(scaler, optimizer, *args)
         run = lambda: unscale(scaler, optimizer, *args)  # noqa: E731
-        return self._function(unscale, _kind(args[-1]), _weights(optimizer), run, flags=args[1:2])
+        return self._function(unscale, _kind(args[-1]), weights_of(optimizer), run, flags=args[1:2])
 
     def _function(
         self,
@@ -134,10 +135,6 @@ class Updates:
             return run()
         finally:
             self._is_running = False
-
-
-def _weights(optimizer: Optimizer) -> list[Any]:
-    return [*chain.from_iterable([group["params"] for group in optimizer.param_groups])]
 
 
 def _plain(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:

@@ -14,6 +14,7 @@ from trainprobe.worker.hooks.listener import Listener
 from trainprobe.worker.jobs.batches import is_movable
 from trainprobe.worker.launch.run import Outcome, run_target
 from trainprobe.worker.nesting import first_tensor, mapped
+from trainprobe.worker.observe.models import weights_of
 from trainprobe.worker.tasks.bench.live import Arguments
 from trainprobe.worker.tasks.check import census
 
@@ -48,7 +49,7 @@ def capture(target: Target, device: str, channel: Channel) -> tuple[Captured | N
     found.model = unwrapped(found.model)
     weights = {id(weight) for weight in found.model.parameters()}
     for optimizer in spy.optimizers:
-        own = any(id(weight) in weights for weight in census.weights_of(optimizer))
+        own = any(id(weight) in weights for weight in weights_of(optimizer))
         if own and not isinstance(optimizer, torch.optim.LBFGS):  # whose steps need a closure
             found.optimizer = optimizer
     return found, Outcome(assumptions=outcome.assumptions)

@@ -15,10 +15,10 @@ from trainprobe.worker.jobs.flags import Flags
 from trainprobe.worker.jobs.losses import own_loss
 from trainprobe.worker.jobs.training import State, build_state
 from trainprobe.worker.nesting import mapped, tensors_in
+from trainprobe.worker.observe.models import weights_of
 from trainprobe.worker.tasks.bench.capture import Captured, unwrapped
 from trainprobe.worker.tasks.bench.cases import BUILT_IN
 from trainprobe.worker.tasks.bench.live import Arguments, Live
-from trainprobe.worker.tasks.check.census import weights_of
 
 
 @dataclass

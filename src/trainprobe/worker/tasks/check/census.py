@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from trainprobe.worker.launch.frames import is_user_file
 from trainprobe.worker.tasks.check.values import flaw
@@ -29,11 +28,6 @@ def unwrapped(model: nn.Module) -> nn.Module:
         return unwrapped(model.module)
     inner = dict(model.named_children()).get("_orig_mod")
     return model if inner is None else unwrapped(inner)
-
-
-def weights_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    groups = getattr(optimizer, "param_groups", ())
-    return [weight for group in groups for weight in group["params"]]
 
 
 def flawed_loss() -> torch.Tensor | None:

@@ -12,7 +12,8 @@ from trainprobe.records.wording import count
 from trainprobe.worker.hooks.hooks import Hooks
 from trainprobe.worker.hooks.listener import Listener
 from trainprobe.worker.nesting import tensors
-from trainprobe.worker.tasks.check.census import flawed_loss, weights_of
+from trainprobe.worker.observe.models import weights_of
+from trainprobe.worker.tasks.check.census import flawed_loss
 from trainprobe.worker.tasks.check.values import flaw, largest
 
 _FP16_MAX = torch.finfo(torch.float16).max

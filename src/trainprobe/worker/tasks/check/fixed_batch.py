@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from trainprobe.records.checks import Check
 from trainprobe.records.wording import count
-from trainprobe.worker.tasks.check import census
+from trainprobe.worker.observe.models import weights_of
 from trainprobe.worker.tasks.check.histories import Histories
 from trainprobe.worker.tasks.check.session import seed_all
 from trainprobe.worker.tasks.check.tape import Tape
@@ -85,7 +85,7 @@ def _train(
         history = histories.all.get(id(group["params"][0])) if group["params"] else None
         if history and history.group and group.get("lr") is not None:
             group["lr"] = factor * max(history.group.rates)
-    weights = [weight for optimizer in optimizers for weight in census.weights_of(optimizer)]
+    weights = [weight for optimizer in optimizers for weight in weights_of(optimizer)]
     scale, began = _FP16_SCALE if tape.is_fp16 else 1.0, time.perf_counter()
 
     def closure() -> torch.Tensor:

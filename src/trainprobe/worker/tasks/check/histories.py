@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from trainprobe.records.check_trials import Mark
 from trainprobe.worker.hooks.hooks import Hooks
 from trainprobe.worker.hooks.listener import Listener
+from trainprobe.worker.observe.models import weights_of
 from trainprobe.worker.tasks.check import census
 from trainprobe.worker.tasks.check.values import NARROW, dense, largest, mark
 
@@ -97,7 +98,7 @@ class Histories(Listener):
                     history.start = mark(history.weight)
 
     def stepping(self, optimizer: Optimizer) -> None:
-        weights = census.weights_of(optimizer)
+        weights = weights_of(optimizer)
         self._is_current &= all(id(weight) in self.all for weight in weights)
         self._refresh()
         self._before[id(optimizer)] = []
@@ -124,7 +125,7 @@ class Histories(Listener):
                 share = _would_move(history, before[pushed], gradient[pushed])
                 history.would_move = max(history.would_move, share)
         # By weight, because some programs build a new optimizer for every step or epoch.
-        key = id(next(iter(census.weights_of(optimizer)), None))
+        key = id(next(iter(weights_of(optimizer)), None))
         self._counts[key] = self._counts.get(key, 0) + 1
 
     def _sample(self, history: History, optimizer: Optimizer) -> None:
@@ -162,8 +163,8 @@ class Histories(Listener):
         if self._is_current:
             return
         self._is_current = True
-        self.optimizers = [each for each in census.instances(Optimizer) if census.weights_of(each)]
-        held = [weight for each in self.optimizers for weight in census.weights_of(each)]
+        self.optimizers = [each for each in census.instances(Optimizer) if weights_of(each)]
+        held = [weight for each in self.optimizers for weight in weights_of(each)]
         loose = [weight for weight in census.instances(nn.Parameter) if _has_gradient(weight)]
         involved = [*held, *loose, *(history.weight for history in self.all.values())]
         self.owners = census.labelled(census.in_order(census.outermost(), involved))

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from trainprobe.records.checks import Probe
 from trainprobe.worker.jobs.training import compute_loss, make_batch
 from trainprobe.worker.nesting import tensors
+from trainprobe.worker.observe.models import weights_of
 from trainprobe.worker.tasks.check import census
 from trainprobe.worker.tasks.check.axes import LONGEST_TRIED, Axis, Inputs, holds_tokens
 from trainprobe.worker.tasks.check.session import Session
@@ -36,7 +37,7 @@ class Prober:
         self._optimizers = [
             each
             for each in census.instances(Optimizer)
-            if "param_groups" in vars(each) and own & set(map(id, census.weights_of(each)))
+            if "param_groups" in vars(each) and own & set(map(id, weights_of(each)))
         ]
 
     def probes(self, longest: int | None) -> Iterator[Probe]:

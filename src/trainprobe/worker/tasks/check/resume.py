@@ -24,6 +24,7 @@ from trainprobe.when_imported import when_imported
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.hooks.listener import Listener
 from trainprobe.worker.nesting import leaves, tensors
+from trainprobe.worker.observe.models import weights_of
 from trainprobe.worker.tasks.check import census, job_resume
 from trainprobe.worker.tasks.check.session import Session, random_state
 from trainprobe.worker.tasks.check.values import mark
@@ -173,9 +174,9 @@ class _Company:
     def __init__(self, optimizer: Optimizer) -> None:
         gc.collect()  # a program may have built, and dropped, others before it resumed
         self._optimizer = optimizer
-        weights, models = census.weights_of(optimizer), census.outermost()
+        weights, models = weights_of(optimizer), census.outermost()
         self._models = census.labelled(census.in_order(models, weights))
-        every = [w for each in census.instances(Optimizer) for w in census.weights_of(each)]
+        every = [w for each in census.instances(Optimizer) for w in weights_of(each)]
         trained, names = set(census.in_order(models, every)), census.variables()
         self._copies = {names[id(m)]: m for m in models if id(m) in names and m not in trained}
         self._names = {id(weight): f"tensor {index}" for index, weight in enumerate(weights)}
@@ -185,7 +186,7 @@ class _Company:
         self._scalers = [s for s in census.instances(torch.amp.GradScaler) if s.is_enabled()]
 
     def __iter__(self) -> Iterator[tuple[Kind, str, Any]]:
-        weights = census.weights_of(self._optimizer)
+        weights = weights_of(self._optimizer)
         for label, model in self._models.items():
             weights += model.parameters()
             saved = model.state_dict().keys()
@@ -216,7 +217,7 @@ def _schedulers(weights: list[torch.Tensor]) -> list[LRScheduler]:
     found = [
         each
         for each in census.instances(LRScheduler)
-        if any(w is weights[0] for w in census.weights_of(getattr(each, "optimizer", None))[:1])  # type: ignore[arg-type]
+        if any(w is weights[0] for w in weights_of(getattr(each, "optimizer", None))[:1])  # type: ignore[arg-type]
     ]
     parts = {id(leaf) for each in found for _, leaf in leaves(vars(each))}
     whole = [each for each in found if id(each) not in parts]

@@ -1,17 +1,14 @@
 """The warnings that torch raises while the user's code is running, once each."""
 
-import os
 import re
 import sys
 import warnings
 from typing import Any
 
-import torch
-
 from trainprobe.worker.hooks.hooks import Hooks
+from trainprobe.worker.hooks.places import TORCH_FOLDER
 from trainprobe.worker.launch.frames import is_own_file, is_user_file
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 _NATIVE = re.compile(r"\s*\(Triggered internally at .*", re.DOTALL)
 _ABOUT_THIS_MACHINE = re.compile(r"no accelerator is found|suggested max number of worker")
 _LONGEST = 400  # characters
@@ -50,4 +47,4 @@ def _is_torchs(is_native: bool) -> bool:
         frame = frame.f_back
     if any(name.startswith("<frozen importlib") for name in files):
         return False
-    return is_native or (bool(files) and files[0].startswith(_TORCH))
+    return is_native or (bool(files) and files[0].startswith(TORCH_FOLDER))

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from trainprobe.records.checks import Check, TensorFault
 from trainprobe.records.wording import count, listed
-from trainprobe.worker.tasks.check import census
+from trainprobe.worker.observe.models import weights_of
 from trainprobe.worker.tasks.check.histories import ENOUGH_MOVED, Histories, History
 from trainprobe.worker.tasks.check.values import NARROW, dtype_name, mark
 
@@ -57,7 +57,7 @@ class Update:
         self._histories = histories
         self._finished = finished
         self._ignore = ignore
-        self._held = {id(w) for each in histories.optimizers for w in census.weights_of(each)}
+        self._held = {id(w) for each in histories.optimizers for w in weights_of(each)}
         every = histories.all.values()
         self._optimized = {id(h.owner) for h in every if id(h.weight) in self._held}
         self._moving = {id(h.group) for h in every if h.learns and h.size > _ORDINARY_SIZE}

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from trainprobe.records.site import Site
 from trainprobe.records.wording import listed
 from trainprobe.worker.hooks.listener import Listener
+from trainprobe.worker.observe.models import weights_of
 from trainprobe.worker.observe.watcher import Watcher
 from trainprobe.worker.tasks.check import census
 
@@ -107,7 +108,7 @@ class Modes(Listener):
 
 def _moves(optimizer: Optimizer, model: nn.Module) -> bool:
     own = {id(weight) for weight in model.parameters() if weight.requires_grad}
-    return any(id(weight) in own for weight in census.weights_of(optimizer))
+    return any(id(weight) in own for weight in weights_of(optimizer))
 
 
 def _affected(known: _Model) -> list[str]:
