@@ -20,7 +20,7 @@ class TensorFault:
     """A trainable tensor that does not learn."""
 
     name: str
-    fault: str  # a key of checks.update.EXPLANATIONS
+    fault: str  # a key of EXPLANATIONS in worker/tasks/check/update.py
 
 
 @dataclass

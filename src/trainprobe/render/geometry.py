@@ -70,8 +70,7 @@ def curve(block: b.Curve) -> Plot:
     scale = _scale(max(point.y for point in points), block.capacity, block.unit)
     widest = 1.05 * points[-1].x or 1
     marks = [Mark(round(100 * p.x / widest, 2), scale.y(p.y), p.text, p.tone) for p in points]
-    labels = [Mark(100 * x / widest, 0, f"{x:,.0f}") for x in _round_values(widest) if x % 1 == 0]
-    return Plot(scale, " ".join(f"{m.x},{m.y}" for m in marks), marks, [], [], labels)
+    return Plot(scale, " ".join(f"{m.x},{m.y}" for m in marks), marks, [], [], _labels(widest))
 
 
 def line(block: b.Line) -> Plot:
@@ -86,8 +85,11 @@ def line(block: b.Line) -> Plot:
         corners = [(step, before) for (_, before), (step, _) in itertools.pairwise(points)]
         points[1:] = [point for pair in zip(corners, points[1:], strict=True) for point in pair]
     outline = " ".join(f"{100 * step / widest:.2f},{scale.y(value)}" for step, value in points)
-    labels = [Mark(100 * x / widest, 0, f"{x:,.0f}") for x in _round_values(widest) if x % 1 == 0]
-    return Plot(scale, outline, [], [], [], labels)
+    return Plot(scale, outline, [], [], [], _labels(widest))
+
+
+def _labels(widest: float) -> list[Mark]:
+    return [Mark(100 * x / widest, 0, f"{x:,.0f}") for x in _round_values(widest) if x % 1 == 0]
 
 
 def _runs(phases: list[str]) -> list[Mark]:

@@ -20,6 +20,11 @@ def segments_mib(cuda: CachingAllocator) -> list[float]:
     return [segment["total_size"] / MIB for segment in reversed(cuda.segments())]
 
 
+def largest_free_block(cuda: CachingAllocator) -> int:
+    blocks = (block for segment in cuda.segments() for block in segment["blocks"])
+    return max((block["size"] for block in blocks if block["state"] == "inactive"), default=0)
+
+
 @pytest.mark.parametrize(
     ("size", "allocated", "reserved"),
     [
@@ -119,10 +124,10 @@ def test_free_waits_for_every_recorded_stream() -> None:
         cuda.record_stream(block, stream)
     cuda.free(block)
     cuda.complete_events(1)
-    assert (cuda.allocated, cuda.largest_free_block()) == (0, 0)
+    assert (cuda.allocated, largest_free_block(cuda)) == (0, 0)
     assert cuda.stats()["active_bytes.all.current"] == 30 * MIB
     cuda.complete_events(2)
-    assert cuda.largest_free_block() == 30 * MIB
+    assert largest_free_block(cuda) == 30 * MIB
 
 
 def test_limit_and_memory_fraction_cap_reserved() -> None:
@@ -150,7 +155,7 @@ def test_a_free_that_interrupts_an_allocation_happens_after_it() -> None:
     cuda.on_segment = lambda *_: (cuda.free(garbage), cuda.empty_cache())
     cuda.malloc(30 * MIB)
     assert (cuda.allocated, cuda.peak_allocated) == (30 * MIB, 34 * MIB)
-    assert cuda.largest_free_block() == 20 * MIB
+    assert largest_free_block(cuda) == 20 * MIB
 
 
 def test_a_whole_model_can_be_collected_during_an_allocation() -> None:

@@ -5,7 +5,8 @@ from itertools import pairwise
 
 import pytest
 
-from trainprobe.gpu.allocator.caching import Block, CachingAllocator, OutOfMemory
+from trainprobe.gpu.allocator.blocks import Block
+from trainprobe.gpu.allocator.caching import CachingAllocator, OutOfMemory
 from trainprobe.gpu.allocator.config import MIB, AllocatorConfig
 
 CAPACITY = 301 * MIB
@@ -38,8 +39,8 @@ def check(cuda: CachingAllocator, live: list[Block]) -> None:
         if block["state"] == "active_allocated"
     ] == sorted((block.address, block.size, block.stream) for block in live)
     assert all(block.size >= block.requested and block.address % 512 == 0 for block in live)
-    free = [block["size"] for block, _ in blocks if block["state"] == "inactive"]
-    assert cuda.largest_free_block() == max(free, default=0)
+    free = sorted(block["size"] for block, _ in blocks if block["state"] == "inactive")
+    assert sorted(size for pool in cuda._pools() for size, _, _ in pool.free) == free
 
     for name, key in (
         ("allocated_bytes", "allocated_size"),

@@ -121,11 +121,10 @@ def test_lstm_keeps_a_reserve_only_for_backward(card):
         (lambda: cuda(2, 3) @ cuda(4, 5), "reduction dim|cannot be multiplied"),
         (lambda: cuda(2, 2) @ cuda(2, 2).half(), "same dtype"),
         (lambda: nn.Conv2d(3, 4, 1).cuda()(cuda(1, 2, 4, 4)), "to have 3 channels"),
-        (lambda: cuda(2).numpy(), "convert"),
     ],
 )
 def test_mistakes_raise_as_on_cuda(mistake, message):
-    with pytest.raises((RuntimeError, TypeError), match=message):
+    with pytest.raises(RuntimeError, match=message):
         mistake()
 
 

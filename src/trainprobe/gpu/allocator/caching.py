@@ -15,8 +15,6 @@ from trainprobe.gpu.allocator.config import MIB, UNLIMITED, AllocatorConfig
 from trainprobe.gpu.allocator.counters import Counter, Usage
 from trainprobe.gpu.allocator.segments import SegmentCache
 
-__all__ = ["Block", "CachingAllocator", "OutOfMemory"]
-
 _DEFAULTS = AllocatorConfig()
 
 

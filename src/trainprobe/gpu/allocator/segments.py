@@ -44,10 +44,6 @@ class SegmentCache:
         self._next_address -= round_up(size, _SMALL_SEGMENT)
         return self._next_address
 
-    def largest_free_block(self) -> int:
-        """The size of the largest cached block on any stream."""
-        return max((pool.free[-1][0] for pool in self._pools() if pool.free), default=0)
-
     def leave_pool(self, stream: int) -> None:
         self.private[stream] -= 1
 

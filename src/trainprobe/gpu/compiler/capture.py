@@ -15,16 +15,14 @@ from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 from trainprobe.gpu.compiler import breaks, tape
 from trainprobe.gpu.compiler.regions import Region
 from trainprobe.gpu.compiler.tape import Tape
-from trainprobe.gpu.device.backend import DEVICE, busy
+from trainprobe.gpu.device.backend import DEVICE, busy, reads_values
 from trainprobe.gpu.device.card import card
-from trainprobe.gpu.device.tensors import is_virtual
+from trainprobe.gpu.device.tensors import MASKS, is_virtual
 from trainprobe.gpu.nested import leaves
 
 _autograd: Any = torch._C._autograd
-_READS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _READING = "it needs a tensor's values for"
-_MASKS = (torch.bool, torch.uint8)
 # Operators and functions that deal with storages or with autograd itself.
 _UNTRACED = frozenset(("aten::set_", "aten::resize_", "aten::record_stream", "aten::is_set_to"))
 _NEED_HISTORY = frozenset(
@@ -199,9 +197,9 @@ def _obstacle(op: Any, args: Any, tensors: list[Any], target: Any) -> tuple[str,
     if is_copy or (target is not None and target.type == "cpu"):
         return "it copies a tensor to the host", True
     if name == "aten::index":
-        reads = any(index.dtype in _MASKS for index in tensors[1:])
+        reads = any(index.dtype in MASKS for index in tensors[1:])
     else:
-        reads = any(tag in op.tags for tag in _READS)
+        reads = reads_values(op)
     return f"{_READING} {name}" if reads else "", True
 
 

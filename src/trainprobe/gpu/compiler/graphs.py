@@ -67,8 +67,7 @@ def _launched_together(calls: list[int]) -> list[int]:
 @functools.cache
 def _without_launch(index: int) -> int:
     call = card.operators[index]
-    card.operators.append(dataclasses.replace(call, arguments={**call.arguments, GRAPHED: True}))
-    return len(card.operators) - 1
+    return card.add(dataclasses.replace(call, arguments={**call.arguments, GRAPHED: True}), None)
 
 
 class CUDAGraph:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trainprobe.gpu.device import backend
-from trainprobe.gpu.device.tensors import point, span
+from trainprobe.gpu.device.tensors import span, view_of
 from trainprobe.gpu.nested import each, leaves
 
 
@@ -35,8 +35,7 @@ class Form(NamedTuple):
         return span(self.shape, self.stride) * self.dtype.itemsize
 
     def over(self, storage: Any) -> torch.Tensor:
-        tensor = torch._C._acc.create_empty_tensor((0,), self.dtype)
-        return point(tensor, storage, self.offset, self.shape, self.stride)
+        return view_of(storage, self.dtype, self.shape, self.stride, self.offset)
 
     def empty(self, device: Any) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=device)

@@ -27,8 +27,7 @@ def steer(logits: torch.Tensor, exact: bool) -> None:
         and 0 < logits.numel() <= values.LIMIT
         and not values.is_exact(logits)
     ):
-        buffer = buffer_of(logits)
-        buffer.node, buffer.index = values.known(_peaked(layout), exact=exact), 0
+        values.hold(logits, _peaked(layout), exact=exact)
 
 
 @functools.lru_cache(maxsize=4)
@@ -52,5 +51,4 @@ def fill(sequences: torch.Tensor, prompt: torch.Tensor | None, vocabulary: int) 
         host.view(storage, sequences.dtype, sequences.shape, sequences.stride(), offset).copy_(
             tokens
         )
-    buffer = buffer_of(sequences)
-    buffer.node, buffer.index = values.known(storage), 0
+    values.hold(sequences, storage)

@@ -15,14 +15,13 @@ from trainprobe.gpu.decoding.state import Path
 from trainprobe.gpu.decoding.step import Form, Step
 from trainprobe.gpu.device import values
 from trainprobe.gpu.device.card import card
-from trainprobe.gpu.device.tensors import new_storage, point, span, storage_of
+from trainprobe.gpu.device.tensors import new_storage, span, storage_of, view_of
 from trainprobe.gpu.replay import debts
 
 _LARGE = 1 << 20  # bytes in a temporary that matters even if it does not grow
 _AHEAD = 128  # a cache is given room for this fraction more, so that most tokens need no new one
 _UNNOTICED = 1 << 18  # bytes of growth, an eighth of what the allocator rounds large blocks to
 _ROUND_LENGTHS = [1 << power for power in range(9, 40)]  # windows that no attribute shows
-_create = torch._C._acc.create_empty_tensor
 
 Curve = tuple[int, int, int]  # the last value, its last rise, and how that rose
 
@@ -203,7 +202,7 @@ class _Builder:
             storage = self._storages[source] = new_storage(needed)
         if isinstance(source, int):
             storage.buffer.node = None
-        return point(_create((0,), dtype), storage, offset, shape, stride)
+        return view_of(storage, dtype, shape, stride, offset)
 
 
 def _container(kind: Any, contents: dict[Any, Any]) -> Any:

@@ -11,9 +11,9 @@ from torch.nn.attention import SDPBackend
 
 from trainprobe.gpu.device import backend
 from trainprobe.gpu.device.card import card
+from trainprobe.gpu.device.tensors import NARROW
 
 aten = torch.ops.aten
-_NARROW = (torch.float16, torch.bfloat16)
 _RELEASE = torch.torch_version.TorchVersion(torch.__version__)
 _CUDNN_WITH_BUGS = 91500  # and those before it, which torch does not prefer
 _USUAL_ORDER = torch._C._get_sdp_priority_order()
@@ -133,7 +133,7 @@ def _not_flash(call: _Call) -> bool:
     return (
         not torch.backends.cuda.flash_sdp_enabled()
         or capability < (8, 0)
-        or call.query.dtype not in _NARROW
+        or call.query.dtype not in NARROW
         or call.attn_mask is not None
         or size > 256
         or size != call.value.shape[-1]
@@ -148,11 +148,11 @@ def _not_efficient(call: _Call) -> str:
         return "the efficient kernel is switched off"
     if dtype == torch.bfloat16 and capability < (8, 0):
         return f"the {card.gpu.title} has no fused kernel for bf16 (it has one for fp16)"
-    if dtype not in (*_NARROW, torch.float32):
+    if dtype not in (*NARROW, torch.float32):
         return f"no fused kernel takes {dtype}"
     if call.grouped and _RELEASE < "2.14":
         return "this torch's efficient kernel does not take grouped queries"
-    if dtype in _NARROW:
+    if dtype in NARROW:
         multiple = 8 if capability >= (7, 0) else 1
     else:
         multiple = 4 if capability >= (8, 0) else 1
@@ -170,7 +170,7 @@ def _not_cudnn(call: _Call) -> bool:
     return (
         not torch.backends.cuda.cudnn_sdp_enabled()
         or card.gpu.capability < (8, 0)
-        or call.query.dtype not in _NARROW
+        or call.query.dtype not in NARROW
         or any(size % 8 or (size > 128 and not wide_allowed) for size in sizes)
         or (mask is not None and (mask.requires_grad or mask.dim() not in (2, 4)))
         or call.dropout_p * 16 % 1 != 0

@@ -23,7 +23,8 @@ AUTOCAST_KEY = "AutocastPrivateUse1"
 Op = Any  # torch._ops.OpOverload, whose generic parameters differ between releases
 
 _DeviceType: Any = torch._C._autograd.DeviceType
-_CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_VALUE_TAGS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 _REGISTRY = b"_ZN3c104impl26device_guard_impl_registryE"
 
 
@@ -123,6 +124,12 @@ def replace_composite(name: str, kernel: Callable[..., Any]) -> None:
     implement(name, kernel, AUTOGRAD_KEY, KEY)
 
 
+def replace_function(name: str, function: Callable[..., Any]) -> None:
+    """Replace `torch.NAME`, which TorchScript must still know as its operator."""
+    torch.jit._builtins._register_builtin(function, f"aten::{name}")
+    setattr(torch, name, function)
+
+
 def find(name: str) -> Op | None:
     """The operator of that name, if this torch has it."""
     namespace, _, operator = name.rpartition("::")
@@ -131,6 +138,11 @@ def find(name: str) -> Op | None:
     return getattr(getattr(operators, packet, None), overload or "default", None)
 
 
+def reads_values(op: Op) -> bool:
+    """Whether its result, or the shape of that, needs the data on the host."""
+    return any(tag in op.tags for tag in _VALUE_TAGS)
+
+
 def on_cpu_kernel(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Run a kernel that only touches metadata, such as a view's, whatever the device."""
-    return op._handle.redispatch_boxed(_CPU_KEYS, *args, **kwargs)
+    return op._handle.redispatch_boxed(CPU_KEYS, *args, **kwargs)

@@ -8,7 +8,7 @@ import torch
 from torch.utils._device import DeviceContext, _device_constructors
 
 from trainprobe.gpu.device import device_class, several
-from trainprobe.gpu.device.backend import DEVICE, NAME
+from trainprobe.gpu.device.backend import DEVICE, NAME, replace_function
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.tensors import buffer_of, is_virtual, true_device
 
@@ -179,9 +179,7 @@ def _patch_factories() -> None:
     """For what the dispatcher cannot serve: pinning, bare indexes, and not copying in as_tensor."""
     _device_constructors()  # cached now, while it still finds the originals
     for name in _FACTORIES:
-        factory = _factory(getattr(torch, name))
-        torch.jit._builtins._register_builtin(factory, f"aten::{name}")
-        setattr(torch, name, factory)
+        replace_function(name, _factory(getattr(torch, name)))
 
 
 def _factory(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from trainprobe.gpu.device import ends, host, plans, recipes, values, workspace
-from trainprobe.gpu.device.backend import Op, on_cpu_kernel
+from trainprobe.gpu.device.backend import Op, on_cpu_kernel, reads_values
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.ledger import Held
 from trainprobe.gpu.device.plans import CallPlan, Given, New, Operation
@@ -22,7 +22,6 @@ from trainprobe.gpu.nested import each
 from trainprobe.gpu.operators.scratch import Scratch
 
 _NUMBERS = frozenset((bool, int, float, complex))
-_VALUE_TAGS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
 def execute(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -128,7 +127,7 @@ def _needs_values(known: Operation, error: Exception) -> bool:
     return (
         isinstance(error, NotImplementedError)
         or not (known.name.startswith("aten::") or known.rules.shape)
-        or any(tag in known.op.tags for tag in _VALUE_TAGS)
+        or reads_values(known.op)
         or "meta" in str(error).lower()
     )
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from trainprobe.gpu.device import host
+from trainprobe.gpu.device.backend import replace_function
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.tensors import Layout, storage_of
 
@@ -35,9 +36,7 @@ def install() -> None:
         setattr(torch.Tensor, name, _copying(name, getattr(torch.Tensor, name)))
     wrappers = {"empty": _marking, "empty_like": _marking, "cat": _joining, "stack": _joining}
     for name, wrap in wrappers.items():
-        function = wrap(getattr(torch, name))
-        torch.jit._builtins._register_builtin(function, f"aten::{name}")
-        setattr(torch, name, function)
+        replace_function(name, wrap(getattr(torch, name)))
     nn.modules.module.register_module_parameter_registration_hook(_hollow_out)
 
 

@@ -10,10 +10,9 @@ import torch
 from trainprobe.errors import Bug
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.plans import CallPlan, New, operation
-from trainprobe.gpu.device.tensors import Layout, point
+from trainprobe.gpu.device.tensors import NARROW, Layout, point
 from trainprobe.gpu.nested import each
 
-_NARROW = (torch.float16, torch.bfloat16)
 _UNTOUCHED = 1 << 18
 _MAP_NORESERVE = 0x4000
 # The dispatcher's state outside any kernel, autocast region or inference mode.
@@ -121,7 +120,7 @@ def call(plan: CallPlan, args: Any, kwargs: Any, views: list[torch.Tensor]) -> l
     """The call's new tensors, in the plan's order. `views` are its tensor arguments."""
     if "device" in kwargs:
         kwargs["device"] = torch.device("cpu")
-    narrow = any(tensor.dtype in _NARROW for tensor in views)
+    narrow = any(tensor.dtype in NARROW for tensor in views)
     # CUDA's layers accumulate 16-bit inputs in fp32, and the CPU does that quickest by widening.
     widen = plan.rules.heavy and "_foreach_" not in plan.name and not plan.name.endswith("_")
     try:
@@ -141,7 +140,7 @@ def call(plan: CallPlan, args: Any, kwargs: Any, views: list[torch.Tensor]) -> l
 
 
 def _run(plan: CallPlan, args: Any, kwargs: Any, views: list[torch.Tensor], widen: bool) -> Any:
-    wide = [t.float() if widen and t.dtype in _NARROW else t for t in views]
+    wide = [t.float() if widen and t.dtype in NARROW else t for t in views]
     supply = iter(wide)
     args, kwargs = each(torch.Tensor, lambda tensor: next(supply), (args, kwargs))
     if plan.rules.values and not plan.written:

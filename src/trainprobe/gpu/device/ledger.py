@@ -6,8 +6,9 @@ from typing import NoReturn
 
 import torch
 
-from trainprobe.gpu.allocator.caching import Block, CachingAllocator, OutOfMemory
-from trainprobe.gpu.allocator.config import AllocatorConfig
+from trainprobe.gpu.allocator.blocks import Block
+from trainprobe.gpu.allocator.caching import CachingAllocator, OutOfMemory
+from trainprobe.gpu.allocator.config import MIB, AllocatorConfig
 from trainprobe.gpu.device.backend import busy
 from trainprobe.records.activity import Allocation, Reading, Role, SegmentChange
 from trainprobe.records.site import Site
@@ -15,8 +16,6 @@ from trainprobe.units import format_size
 
 Held = tuple[Block, Allocation]
 Place = tuple[Site | None, str]  # the program's line, and the module being called
-
-_MIB = 1 << 20
 
 
 class Ledger:
@@ -78,7 +77,7 @@ class Ledger:
         """How much more may be held before what was seen in full is run in full again."""
         capacity = self.allocator.capacity
         free = self.verified if capacity is None else capacity - self.allocator.reserved
-        return max(_MIB, self.verified // 500, min(self.verified // 20, free // 2))
+        return max(MIB, self.verified // 500, min(self.verified // 20, free // 2))
 
     def take_if_free(self, size: int, stream: int) -> Held | None:
         """Allocate a workspace that its kernel can do without."""

@@ -43,7 +43,7 @@ def _extension(error: BaseException) -> str:
     packages: set[str] = set()
     for link in filter(None, (error, error.__cause__)):
         frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
-        packages |= {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames}
+        packages |= {native.package_of(frame) for frame in frames}
         if isinstance(link, ImportError):
             packages |= set(re.findall(r"\w+", str(link).lower().replace("-", "_")))
     return next((name for name in _NATIVE_EXTENSIONS if name in packages), "")

@@ -18,7 +18,6 @@ from trainprobe.gpu.device.tensors import is_virtual
 from trainprobe.gpu.nested import leaves
 
 _FOREIGN_CALLS = {"ctypes", "c_void_p"}
-_COPIES_FIRST = "torch.export.pt2_archive._package"  # it only asks if a pointer is null
 _LINKS_TO_TORCH = (b"libc10", b"c10.dll")
 _HEADER_BYTES = 32 << 20
 
@@ -35,7 +34,7 @@ def install() -> None:
     _guard_extensions()
 
 
-def _package(frame: FrameType) -> str:
+def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
@@ -46,10 +45,10 @@ def _guard_pointers() -> None:
 
     def guarded_data_ptr(tensor: torch.Tensor) -> int:
         caller = sys._getframe(1)
-        if (taker := pointer_takers.get(_package(caller))) and is_virtual(tensor):
+        if (taker := pointer_takers.get(package_of(caller))) and is_virtual(tensor):
             taker(data_ptr(tensor), tensor)
         elif _FOREIGN_CALLS.intersection(caller.f_code.co_names) and is_virtual(tensor):
-            package = _package(caller)
+            package = package_of(caller)
             if package != "torch":  # which only asks whether it is empty, and then copies it
                 raise card.refuse(reason("ctypes" if package == "__main__" else package))
         return data_ptr(tensor)

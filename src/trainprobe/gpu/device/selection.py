@@ -7,11 +7,10 @@ import torch
 from trainprobe.gpu.device import sampling, values
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.execute import execute
-from trainprobe.gpu.device.tensors import Layout, new_tensor
+from trainprobe.gpu.device.tensors import MASKS, Layout, new_tensor
 
 aten = torch.ops.aten
 
-_MASKS = (torch.bool, torch.uint8)
 _MATERIAL = 0.02  # of the peak
 
 
@@ -30,7 +29,7 @@ def index(tensor: torch.Tensor, indices: list[Any]) -> torch.Tensor:
     """As on CUDA, masks become indices first. Only they are needed to know the shape."""
     expanded: list[Any] = []
     for each in indices:
-        if each is None or each.dtype not in _MASKS or each.dim() == 0:
+        if each is None or each.dtype not in MASKS or each.dim() == 0:
             expanded.append(each)
             continue
         covered = tensor.shape[len(expanded) : len(expanded) + each.dim()]

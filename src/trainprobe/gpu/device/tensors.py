@@ -10,16 +10,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainprobe.gpu.device.backend import DEVICE
+from trainprobe.gpu.device.backend import CPU_KEYS, DEVICE
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.ledger import Held
 from trainprobe.records.activity import TensorSpec
 
 BLANK = object()  # the contents of memory that nothing has written
+NARROW = (torch.float16, torch.bfloat16)
+MASKS = (torch.bool, torch.uint8)
 
 _set = functools.partial(  # on_cpu_kernel, less a call in Python for every tensor
     torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed,
-    torch._C.DispatchKeySet(torch._C.DispatchKey.CPU),
+    CPU_KEYS,
 )
 _create = torch._C._acc.create_empty_tensor
 _wrap_pointer = torch._C._construct_storage_from_data_pointer
@@ -104,8 +106,16 @@ def new_tensor(layout: Layout) -> torch.Tensor:
     return tensor
 
 
+def view_of(
+    storage: Any, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int], offset: int
+) -> torch.Tensor:
+    tensor = _create((0,), dtype)
+    _set(tensor, storage, offset, shape, stride)
+    return tensor
+
+
 def as_bytes(storage: Any) -> torch.Tensor:
-    return point(_create((0,), torch.uint8), storage, 0, (storage.buffer.nbytes,), (1,))
+    return view_of(storage, torch.uint8, (storage.buffer.nbytes,), (1,), 0)
 
 
 def buffer_of(tensor: torch.Tensor) -> Buffer:

@@ -105,8 +105,7 @@ def _upload(target: torch.Tensor, source: torch.Tensor) -> None:
             torch.broadcast_shapes(target.shape, source.shape)
         values.forget(target)
     elif _is_twin(target, source):
-        buffer = buffer_of(target)
-        buffer.node, buffer.index = values.known(storage_of(_clone(source))), 0
+        values.hold(target, storage_of(_clone(source)))
     elif Layout.of(target).nbytes == buffer_of(target).nbytes == target.nbytes:
         with host.plain_torch():
             kept = torch.empty_strided(target.shape, target.stride(), dtype=target.dtype)

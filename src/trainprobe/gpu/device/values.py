@@ -89,10 +89,15 @@ def known(storage: Any, exact: bool = True) -> Node:
     return node
 
 
+def hold(tensor: torch.Tensor, storage: Any, exact: bool = True) -> None:
+    """Give a virtual tensor's whole storage the contents of one on the CPU."""
+    buffer = buffer_of(tensor)
+    buffer.node, buffer.index = known(storage, exact), 0
+
+
 def assign(tensor: torch.Tensor, values: torch.Tensor, exact: bool) -> None:
     """Give a new virtual tensor the values of a CPU tensor."""
-    buffer = buffer_of(tensor)
-    buffer.node, buffer.index = known(host.stored(values, Layout.of(tensor)), exact), 0
+    hold(tensor, host.stored(values, Layout.of(tensor)), exact)
 
 
 def forget(tensor: torch.Tensor) -> None:

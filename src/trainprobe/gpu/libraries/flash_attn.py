@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from trainprobe.gpu.operators.attention import accumulators
 from trainprobe.gpu.operators.layouts import inputs, nbytes, size
 from trainprobe.gpu.operators.registry import Arguments, register
 from trainprobe.gpu.operators.scratch import Scratch
@@ -44,7 +45,7 @@ def _backward_scratch(call: Operator) -> Scratch:
     rows = heads * (tokens + _TILE * count if packed else count * round_up(tokens, _TILE))
     if _is_flex(call):  # it needs neither
         return Scratch(workspaces=(4 * rows,))
-    sizes = [4 * rows, 4 * rows * round_up(width, 32 if width <= 128 else 64)]
+    sizes = [*accumulators(rows, width)]
     if k.shape[-2] != heads:  # version 3 adds them up in fp32 instead
         sizes += [nbytes(k) * (heads // k.shape[-2] if call.arguments["version"] == 2 else 2)] * 2
     return Scratch(workspaces=tuple(sizes))

@@ -22,14 +22,19 @@ def _efficient_scratch(call: Operator) -> Scratch:
     return Scratch(workspaces=(2 * nbytes(output),) if wide else ())
 
 
+def accumulators(rows: int, width: int) -> tuple[int, int]:
+    """In backward, each query has a sum and a gradient in fp32."""
+    return 4 * rows, 4 * rows * round_up(width, 32 if width <= 128 else 64)
+
+
 def _backward_scratch(*contiguous: str) -> ScratchRule:
-    """An fp32 accumulator for the query's gradient, and ungrouped key and value gradients."""
+    """The accumulators, and ungrouped key and value gradients."""
 
     def rule(call: Operator) -> Scratch:
         query, key = call.arguments["query"], call.arguments["key"]
         batch, heads, length, width = query.shape
         rows = batch * heads * round_up(length, 128)
-        sizes = [4 * rows, 4 * rows * round_up(width, 32 if width <= 128 else 64)]
+        sizes = [*accumulators(rows, width)]
         if key.shape[1] != heads:
             sizes += [nbytes(key) * heads // key.shape[1]] * 2
         operands = [call.arguments[name] for name in contiguous]
@@ -45,7 +50,7 @@ def _packed_backward_scratch(call: Operator) -> Scratch:
     *leading, heads, width = a["query"].shape
     offsets = a.get("cum_seq_q") or a.get("cu_seqlens_q")
     rows = heads * (math.prod(leading) + 128 * (offsets.shape[0] - 1 if offsets else leading[0]))
-    return Scratch(workspaces=(4 * rows, 4 * rows * round_up(width, 32 if width <= 128 else 64)))
+    return Scratch(workspaces=accumulators(rows, width))
 
 
 def _attend(a: Arguments, seed: Tensor, *tensors: Any) -> tuple[Tensor]:

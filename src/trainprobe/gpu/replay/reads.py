@@ -20,7 +20,6 @@ _STEPS = 32
 class Reads:
     def __init__(self, sources: Sequence[torch.Tensor]) -> None:
         """`sources` are the call's inputs and the model's own tensors."""
-        self.guessed = False  # it also read values that mean nothing
         self.results: list[torch.Tensor] = []
         self._sources: dict[tuple[Node, int], tuple[int, int]] = {}
         for position, tensor in enumerate(sources):
@@ -55,9 +54,9 @@ class Reads:
                 recipes[node] = copy.copy(node)
                 pending += node.inputs
         plans = [node.plan for node in recipes if node.plan]
-        if not ref.node.exact or any(plan.rules.heavy for plan in plans):  # what layers computed
-            self.guessed = True
-        elif pending or any(plan.random for plan in plans):
+        if not ref.node.exact or any(plan.rules.heavy for plan in plans):
+            return  # what layers computed means nothing
+        if pending or any(plan.random for plan in plans):
             self._is_lost = True
         else:
             self._recipes |= recipes

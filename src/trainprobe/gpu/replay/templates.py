@@ -10,14 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trainprobe.gpu.device import values
-from trainprobe.gpu.device.tensors import (
-    BLANK,
-    Layout,
-    buffer_of,
-    is_virtual,
-    new_storage,
-    point,
-)
+from trainprobe.gpu.device.tensors import BLANK, Layout, buffer_of, is_virtual, new_storage, view_of
 
 Build = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Any]  # from new and given ones
 
@@ -28,7 +21,6 @@ _ATOMS = (
     range, type, enum.Enum, FunctionType, BuiltinFunctionType, MethodType, ModuleType,
     torch.nn.Module,
 )  # fmt: skip
-_create = torch._C._acc.create_empty_tensor
 
 
 class Unrepeatable(Exception):
@@ -68,7 +60,7 @@ class Template:
             storages.append(new_storage(nbytes))
             storages[-1].buffer.node, storages[-1].buffer.index = node, slot
         return [
-            point(_create((0,), dtype), storages[position], offset, shape, stride)
+            view_of(storages[position], dtype, shape, stride, offset)
             for position, dtype, shape, stride, offset in self.views
         ]
 

@@ -5,6 +5,7 @@ messages go at once, at half the rate. Large ones go at the full rate once a pip
 The constants are fitted to published all-reduce rates within one machine; see docs/multi-gpu.md.
 """
 
+from trainprobe.gpu.timing.rates import PCIE_3
 from trainprobe.records.activity import Operator
 from trainprobe.records.gpu import Gpu
 
@@ -15,9 +16,7 @@ _SWITCH_EFFICIENCY = 0.6  # where the switch adds, and each rank sends its tenso
 _ADDING_SWITCH = 450e9  # the rate of NVLink from Hopper on
 _CHUNK_BYTES, _LONGEST_CHUNK = 2.2e6, 1e-5  # that fill the pipeline at each hop; seconds
 _NETWORK_LATENCY = 1e-5
-# For cards whose file gives no link: PCIe 3.0 through the host.
-_LINK_BYTES_PER_SECOND = 15.75e9
-_LINK_LATENCY = 1e-5
+_LINK_LATENCY = 1e-5  # through the host, for a card whose file gives none
 _TRIPS = {"all_reduce": 2, "barrier": 2, "wait": 0}  # round the ring; the others take one
 
 
@@ -35,7 +34,7 @@ def collective_seconds(call: Operator, gpu: Gpu) -> float:
 def _rate(call: Operator, gpu: Gpu) -> float:
     """What NCCL's tests call the bus bandwidth."""
     ranks, nodes = call.arguments["ranks"], call.arguments["nodes"]
-    link = gpu.link_bytes_per_second or _LINK_BYTES_PER_SECOND
+    link = gpu.link_bytes_per_second or PCIE_3
     if nodes > 1:
         network = call.arguments["network"]
         return _EFFICIENCY * (network if nodes == ranks else min(link, network))

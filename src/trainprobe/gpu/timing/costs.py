@@ -15,7 +15,6 @@ from trainprobe.records.gpu import Gpu
 GRAPHED = "in a CUDA graph"  # among a call's arguments: the host does not launch it
 _TRANSFERS = ("trainprobe::upload", "trainprobe::download")
 _LIBRARY_KINDS = ("matrix_product", "attention", "normalisation.batch", "recurrent")
-_PCIE_3 = 15.75e9
 # Shares of the link's peak. A blocking copy is taken to go through pageable memory.
 _PINNED_SHARE, _PAGEABLE_SHARE, _FASTEST_PAGEABLE = 0.8, 0.4, 12e9
 
@@ -85,7 +84,7 @@ class Costs:
         return seconds * self._scales.get("launch", 1.0)
 
     def _transfer(self, nbytes: int, waits: bool) -> Cost:
-        peak = self._setting.gpu.pcie_bytes_per_second or _PCIE_3
+        peak = self._setting.gpu.pcie_bytes_per_second or rates.PCIE_3
         rate = min(peak * _PAGEABLE_SHARE, _FASTEST_PAGEABLE) if waits else peak * _PINNED_SHARE
         seconds = nbytes / rate * self._scales.get("upload", 1.0)
         seconds += self._constants["device.start"] * (4 if waits else 1)

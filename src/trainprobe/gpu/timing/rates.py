@@ -11,6 +11,7 @@ from trainprobe.records.gpu import Gpu
 from trainprobe.userfiles import read_toml
 
 CONSTANTS_FILE = Path(__file__).with_name("constants.toml")
+PCIE_3 = 15.75e9  # bytes per second, for a card whose file gives no link
 SHARPNESS = 2.5  # of the corner where arithmetic takes over from memory; infinity is a roofline
 _SAVED_BY_L2 = 0.65  # of the time to move data that fits in it
 _STEEPEST = 1.2  # halvings of the power; no measured board is shorter of it than that

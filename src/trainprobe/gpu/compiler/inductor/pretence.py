@@ -9,6 +9,7 @@ import torch
 
 from trainprobe.gpu.device import attention, backend, cuda_api
 from trainprobe.gpu.device.card import card
+from trainprobe.gpu.device.tensors import NARROW
 from trainprobe.gpu.libraries.stand_ins import flash_operator
 from trainprobe.gpu.nested import leaves
 from trainprobe.records.gpu import Gpu
@@ -47,7 +48,7 @@ def _should_pad(match: Any, left: Any, right: Any, op: Any, input: Any = None) -
     strides = (*left.stride()[-2:], *right.stride()[-2:], columns)
     is_tf32 = left.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return (
-        (is_tf32 or left.dtype in (torch.float16, torch.bfloat16))
+        (is_tf32 or left.dtype in NARROW)
         and any(stride > 1 and stride * left.dtype.itemsize % 16 for stride in strides)
         and rows * inner * columns > _WORTH_PADDING * moved
     )

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from trainprobe.gpu.device import hollow, host
+from trainprobe.gpu.device.backend import replace_function
 from trainprobe.gpu.device.card import card
 from trainprobe.gpu.libraries.stand_ins.launches import adopt, launch, mirrors
 from trainprobe.when_imported import when_imported
@@ -91,15 +92,11 @@ _OPERATORS: dict[str, Callable[[], Any]] = {"fused_adam": _FusedAdam, "cpu_adam"
 def _offload_to_nowhere(builders: Any) -> None:
     """Offloaded state is sixteen bytes for each parameter, which this machine need not have."""
     for name in ("empty", "zeros", "empty_like", "zeros_like"):
-        factory = _hollowing(getattr(torch, name), name.endswith("_like"))
-        torch.jit._builtins._register_builtin(factory, f"aten::{name}")
-        setattr(torch, name, factory)
+        replace_function(name, _hollowing(getattr(torch, name), name.endswith("_like")))
     Tensor.new_empty = _hollowing(Tensor.new_empty, is_like=True)  # type: ignore[method-assign]
     for name in _SCANS:
         setattr(Tensor, name, _sampling(getattr(Tensor, name)))
-        scan = _sampling(getattr(torch, name))
-        torch.jit._builtins._register_builtin(scan, f"aten::{name}")
-        setattr(torch, name, scan)
+        replace_function(name, _sampling(getattr(torch, name)))
 
 
 def _sampling(scan: Callable[..., Tensor]) -> Callable[..., Tensor]:

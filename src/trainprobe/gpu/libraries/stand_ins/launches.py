@@ -47,5 +47,4 @@ def mirrors(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 def adopt(tensor: torch.Tensor, mirror: torch.Tensor) -> None:
     """Give a virtual tensor's storage the contents of its mirror's."""
     if not tensor.is_cpu:
-        buffer = buffer_of(tensor)
-        buffer.node, buffer.index = values.known(storage_of(mirror)), 0
+        values.hold(tensor, storage_of(mirror))
