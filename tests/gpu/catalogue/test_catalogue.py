@@ -85,6 +85,9 @@ def test_spellings(typed: str, name: str) -> None:
         ("t5", "Did you mean t4"),
         ("rtx4095", "Unknown.*rtx4090"),
         ("rtx2050", "Unknown"),
+        ("rtx40", "GPU 'rtx40'"),  # not forty cards called "rt"
+        ("GTX 16", "GPU 'GTX 16'"),
+        ("rx79", "GPU 'rx79'"),
         ("RTX 3060 (8GB)", "Unknown"),
         ("nvidia", "Unknown"),
         ("missing.toml", "Cannot read missing.toml"),
@@ -99,6 +102,14 @@ def test_another_card_is_never_substituted(typed: str, message: str) -> None:
 def test_lists_keep_their_order_without_repeats() -> None:
     names = [gpu.name for gpu in find_gpus(["l4, t4,", "Tesla T4", str(SAMPLE)])]
     assert names == ["l4", "t4", "lab-card"]
+
+
+def test_several_of_a_card_from_a_file(tmp_path: Path, monkeypatch) -> None:
+    monkeypatch.chdir(tmp_path)
+    Path("mine.toml").write_text('base = "l4"')
+    assert find_gpu("2xmine.toml") == find_gpu("mine.toml x2")
+    Path("2xmine.toml").write_text('base = "t4"')
+    assert find_gpu("2xmine.toml").count == 1
 
 
 def test_a_stray_file_does_not_hide_a_card(tmp_path: Path, monkeypatch) -> None:

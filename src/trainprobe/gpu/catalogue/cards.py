@@ -18,8 +18,9 @@ from trainprobe.userfiles import read_toml
 _SCHEMA = 1
 _FILES = ("gpus.toml", "geforce.toml", "others.toml")
 _MOST = 64
-_SEVERAL = re.compile(  # 2xt4, or T4 x2
-    r"(?P<before>\d+) ?[x*\u00d7] ?(?P<name>.+)|(?P<first>.+?) ?[x*\u00d7] ?(?P<after>\d{1,2})",
+_SEVERAL = re.compile(  # 2xt4, or T4 x2. The x of RTX, GTX or RX is no count
+    r"(?P<before>\d+) ?[x*\u00d7] ?(?P<name>.+)"
+    r"|(?P<first>.+?) ?(?<!\b[rg]t)(?<!\br)[x*\u00d7] ?(?P<after>\d{1,2})",
     re.IGNORECASE,
 )
 # Vendor and brand words, size units, and a remark that the card was inferred from a log.
@@ -49,14 +50,16 @@ def usable_bytes(gpu: Gpu, memory: int) -> int:
 def find_gpu(name_or_path: str) -> Gpu:
     """The card with this name or torch device name, or the one that this TOML file describes."""
     text = os.fspath(name_or_path).strip()
-    if text.lower().endswith(".toml"):
+    several = _SEVERAL.fullmatch(text)
+    one = (several["name"] or several["first"]) if several else ""
+    if text.lower().endswith(".toml") and not os.path.isfile(one):
         return _from_file(text)
     # A name beats a file that happens to share it, such as a log called "t4".
     if os.path.isfile(text) and (os.path.dirname(text) or _key(text) not in _index()):
         return _from_file(text)
-    if (several := _SEVERAL.fullmatch(text)) and _key(text) not in _index():
+    if several and _key(text) not in _index():
         count = int(several["before"] or several["after"])
-        return with_count(find_gpu(several["name"] or several["first"]), count)
+        return with_count(find_gpu(one), count)
     return _by_name(text)
 
 
