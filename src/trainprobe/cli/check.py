@@ -17,7 +17,7 @@ command = command_for(
     exporter=Typed("auto|dynamo|torchscript", "auto tries dynamo, then torchscript.", "auto"),
     opset=Typed("N", "Export for this ONNX opset.", kind=int),
     dynamic=Typed("INPUT:AXIS", "Also make this axis dynamic, as in x:2.", kind=list[str]),
-    text=Typed(None, "Also try this text on the exported model.", kind=list[str]),
+    text=Typed("TEXT", "Also try this text on the exported model.", kind=list[str]),
     keep=Typed("DIR", "Keep the checkpoint, tokenizer and ONNX file."),
     force=switch("--force", "Let --keep overwrite files."),
 )

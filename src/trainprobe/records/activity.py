@@ -178,6 +178,7 @@ class Activity:
     saves_seen: int = 0
     stopped_at: Site | None = None
     thinned_from: Position | None = None
+    is_count_rough: bool = False  # updates came unevenly in a loop that was then thinned
     has_advanced: bool = False  # the program's counters, over iterations that were skipped
     is_in_short_batch: bool = False  # of a thinned loader; a failure there is the program's own
     replayed: int = 0  # calls and batches that were stood in for

@@ -139,6 +139,8 @@ class Runner:
         number = next(self._numbers)
         _log.debug("Trial %d, %s: %s", number, why, _summary(trial))
         record = self._run(lane, trial, scratch, f"trial {number} on {_where(trial)}, {why}")
+        if self._is_closed:  # which is what ended it, not anything that the program did
+            raise CancelledError
         self._lanes.largest = max(self._lanes.largest, record.host_peak_bytes, 1)
         ending = record.ending + (f" ({record.detail})" if record.detail else "")
         _log.debug("Trial %d took %s: %s", number, format_duration(record.seconds), ending)

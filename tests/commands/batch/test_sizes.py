@@ -94,3 +94,13 @@ def failing(probe, fails):
 def test_errors_do_not_end_the_search(answer, fails, expected):
     found, tried = run(failing(curve(answer), fails))
     assert found == expected and len(tried) <= 9
+
+
+def test_a_costly_search_does_not_creep_down_a_shallow_slope():
+    def probe(size):
+        if size <= 15_500:
+            return Probe(size, "good", size / 17_500)
+        return Probe(size, "over", 1.005 + size / 10**7)
+
+    patient, costly = (run(probe, is_costly=flag) for flag in (False, True))
+    assert patient[0] == 15_500 and 15_500 >= costly[0] > 15_350 and len(costly[1]) <= 13

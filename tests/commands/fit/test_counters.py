@@ -119,7 +119,7 @@ def test_steps_are_counted_at_their_rate_once_a_buffer_has_filled(program):
             if tick > 20_000 and tick % 10 == 0:
                 step(batch(8))
     """)
-    total = re.search(r"of ([\d,]+) steps", fit.incomplete_reasons[0])[1].replace(",", "")
+    total = re.search(r"of about ([\d,]+) steps", fit.incomplete_reasons[0])[1].replace(",", "")
     assert int(total) == pytest.approx(198_000, rel=0.05)
 
 

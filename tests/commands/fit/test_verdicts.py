@@ -210,3 +210,22 @@ def test_what_it_would_take_is_the_least_that_works(program):
     assert program(body).peak_device_bytes > 6000 * MIB
     assert program(body, memory=fit.needed_bytes).verdict == "tight"
     assert program(body, memory=int(fit.needed_bytes * 0.98)).verdict == "oom"
+
+
+def test_the_batch_size_of_an_agent_is_that_of_its_learning(program):
+    fit = program("""
+        for n in range(40):
+            action = model(batch(1)).argmax()
+            if n > 8:
+                step(batch(128))
+    """)
+    assert fit.batch_size == 128
+
+
+def test_a_second_call_in_the_same_step_does_not_change_the_batch_size(program):
+    fit = program("""
+        for _ in range(3):
+            (model(batch(8)).sum() + model(batch(80)).sum()).backward()
+            optimizer.step()
+    """)
+    assert fit.batch_size == 8

@@ -70,7 +70,9 @@ class _Runs:
             settings = replace(settings, seed=settings.seed + 1)
             target = replace(target, args=(*target.args, *self._words))
         trial = replace(trial, target=target, task=settings)
-        record = self._runner.run(trial, why=f"for the {settings.role} run", scratch=scratch)
+        record = self._runner.run(
+            trial, why=f"to test resuming, the {settings.role} run", scratch=scratch
+        )
         is_late = record.ending == "timeout" or (record.findings and record.findings.is_cut_short)
         self._result.timed_out += ["resume"] if is_late else []
         return record

@@ -157,7 +157,7 @@ def _program(
         return Check(
             "program", "pass", f"{detail}, through all {count(activity.updates, 'update')}."
         )
-    total = f" of {found.steps:,}" if found.steps else ""
+    total = f" of {'about ' * activity.is_count_rough}{found.steps:,}" if found.steps else ""
     result.incomplete_reasons.append(f"ran {activity.updates:,}{total} updates")
     unrun = listed([str(branch) for branch in activity.branches if not branch.is_harmless], 6)
     detail += f", thinned to {activity.updates:,}{total} updates."

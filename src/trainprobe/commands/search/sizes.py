@@ -50,7 +50,7 @@ def next_size(
         left = _coarsely(left, low, high, end.size // _GRAINS)
     if not left:
         return None
-    if low and high and (high.outcome == "error" or _is_slow(probes, sizes)):
+    if low and high and (high.outcome == "error" or _is_slow(probes, sizes, is_costly)):
         return _halve(probes, left, low, high, counts)
     guess = _crossing([*probes, *hints], low, high)
     if high is None:
@@ -117,8 +117,8 @@ def _at_most(sizes: Sequence[int], value: float) -> int:
     return sizes[max(bisect_right(sizes, value) - 1, 0)]
 
 
-def _is_slow(probes: Sequence[Probe], sizes: Sequence[int]) -> bool:
-    low, high = bracket(probes[:-_PATIENCE])
+def _is_slow(probes: Sequence[Probe], sizes: Sequence[int], is_costly: bool) -> bool:
+    low, high = bracket(probes[: -_PATIENCE // (1 + is_costly)])
     if low is None or high is None:
         return False
     return len(_between(sizes, *bracket(probes))) * 4 > len(_between(sizes, low, high))

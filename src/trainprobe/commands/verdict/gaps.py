@@ -39,7 +39,8 @@ def _how_far(record: Record, activity: Activity) -> str:
     total = _steps_in_all(record, activity)
     if activity.backwards:
         ran = f"ran {activity.updates:,}"
-        ran += f" of {total:,} steps" if total else " steps of a run of unknown length"
+        about = "about " * (activity.is_count_rough or record.ending != "finished")
+        ran += f" of {about}{total:,} steps" if total else " steps of a run of unknown length"
     else:
         ran = f"ran {activity.forwards:,} forward passes"
     is_stopped = record.ending != "finished" and activity.stopped_at

@@ -94,6 +94,8 @@ def parse_flags(args: Sequence[str], name: str) -> Flags:
     """Read the arguments that follow the target `name`. A repeated flag keeps its last value."""
     parser, known = _parser(name)
     parsed, extra = parser.parse_known_args(list(args))
+    if {"--help", "-h"} & set(extra):
+        raise UsageError(f"{name} takes {', '.join(known)}.")
     if extra:
         hint = nearest(extra[0].partition("=")[0], known) or f" It takes {', '.join(known)}."
         raise UsageError(f"{name} does not take {extra[0]}.{hint}")

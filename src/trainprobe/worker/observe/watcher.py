@@ -58,6 +58,9 @@ class Watcher(Listener):
         self._is_backward_ours = False  # it runs on the device
         self._has_gradients = False  # a backward pass has run since the last update
         self._scoring: int | None = None  # the model that began the current evaluation
+        self._sized: tuple[int, list[int]] | None = (
+            None  # whose input gave the batch size, and when
+        )
         self._elsewhere = 0.0  # when backward first ran without the device
         self._recorded = 0  # allocations, when the backward pass or the optimizer's step began
         self._said = 0.0
@@ -94,7 +97,7 @@ class Watcher(Listener):
         self.device.settle(survived=False)
         if self.models.add_model(model):
             self._met(model)
-        self._note_input(args, kwargs)
+        self._note_input(model, args, kwargs)
         phases = self.phases
         if with_gradients and model.training:
             # Another model that ran just before without gradients was a teacher or an encoder.
@@ -268,12 +271,19 @@ class Watcher(Listener):
             self.pacer.stop("it was training somewhere else")
         return True
 
-    def _note_input(self, args: Any, kwargs: Any) -> None:
+    def _note_input(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         if self.input_shape is None:
             first = first_tensor((args, kwargs))
             self.input_shape = () if first is None or first.is_nested else first.shape
-        if not self.activity.backwards and self.phases.current != "forward":
-            self.activity.batch_size = _batch_size(args, kwargs) or self.activity.batch_size
+        if self.activity.backwards:
+            return
+        size, known = _batch_size(args, kwargs), self.activity.batch_size
+        laps = [each.at for each in self.pacer.open]
+        if self.phases.current != "forward":
+            self._sized, self.activity.batch_size = (id(model), laps), size or known
+        elif self._sized and self._sized[0] == id(model) and self._sized[1] != laps:
+            # An agent acts on single states for a while, and then learns from a batch of them.
+            self.activity.batch_size = max(size or 0, known or 0) or None
 
     def _updated(self) -> None:
         self._has_gradients = False

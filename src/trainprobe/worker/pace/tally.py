@@ -117,7 +117,9 @@ class Tally:
                 self._activity.has_advanced = True
             this.mark = plus(this.mark, times)
             family.warm, family.warm_count = plus(family.warm, times), family.warm_count + count
-            self._skipped_steps += count * self._steps_in_a_lap(this, family)
+            steps = self._steps_in_a_lap(this, family)
+            self._skipped_steps += count * steps
+            self._activity.is_count_rough |= steps != round(steps)
             self._growth.project(this, family, count, mix)
             this.at, this.skipped = this.at + count, this.skipped + count
             self._note_milestone(sum(clock.times))

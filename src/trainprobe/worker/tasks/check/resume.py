@@ -130,7 +130,7 @@ class _Recorder(Listener):
             self._session.finish(timeline)
         self._batches, self._losses = [], []
         timeline.steps += 1
-        self._session.channel.progress(f"resume: {self._settings.role} run, step {timeline.steps}")
+        self._session.channel.progress(f"step {timeline.steps}")
 
     def _is_noting(self) -> bool:
         if self._settings.role == "interrupted":
