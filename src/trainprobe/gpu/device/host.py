@@ -1,5 +1,6 @@
 """Runs a virtual call for real, on CPU tensors."""
 
+import ctypes
 import mmap
 import sys
 import traceback
@@ -14,6 +15,7 @@ from trainprobe.gpu.device.tensors import NARROW, Layout, point
 from trainprobe.gpu.nested import each
 
 _UNTOUCHED = 1 << 18
+_PARALLEL = 1 << 15  # elements, from which torch shares a copy among its threads
 _MAP_NORESERVE = 0x4000
 # The dispatcher's state outside any kernel, autocast region or inference mode.
 _INCLUDED = torch._C._dispatch_tls_local_include_set()
@@ -59,6 +61,18 @@ def view(storage: Any, dtype: torch.dtype, shape: Any, stride: Any, offset: int)
         return view(storage, dtype, shape, stride, offset)
 
 
+def duplicate(tensor: torch.Tensor) -> torch.Tensor:
+    """A clone. For a batch, waking torch's threads would take several times as long as copying."""
+    is_plain = (
+        tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    )
+    if not is_plain or tensor.numel() < _PARALLEL or tensor.is_quantized:
+        return torch._C.TensorBase.clone(tensor)
+    copy = _empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
+    ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
+    return copy
+
+
 def zeros(nbytes: int) -> Any:
     """A storage of zeros. A large one takes no memory until it is written."""
     if nbytes < _UNTOUCHED:
@@ -76,7 +90,6 @@ if sys.platform == "win32":
 
     def _sparse_pages(nbytes: int) -> mmap.mmap:
         """Windows commits anonymous and copied pages against the page file, but not a file's."""
-        import ctypes
         import msvcrt
         import tempfile
 

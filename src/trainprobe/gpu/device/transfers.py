@@ -12,7 +12,6 @@ from trainprobe.gpu.device.execute import execute
 from trainprobe.gpu.device.tensors import Layout, buffer_of, new_tensor, storage_of
 
 aten = torch.ops.aten
-_clone = torch._C.TensorBase.clone
 
 _KEPT_DATA = 1 << 20  # more floats than this are images or features, whose values decide nothing
 
@@ -105,7 +104,7 @@ def _upload(target: torch.Tensor, source: torch.Tensor) -> None:
             torch.broadcast_shapes(target.shape, source.shape)
         values.forget(target)
     elif _is_twin(target, source):
-        values.hold(target, storage_of(_clone(source)))
+        values.hold(target, storage_of(host.duplicate(source)))
     elif Layout.of(target).nbytes == buffer_of(target).nbytes == target.nbytes:
         with host.plain_torch():
             kept = torch.empty_strided(target.shape, target.stride(), dtype=target.dtype)

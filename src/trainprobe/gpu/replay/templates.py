@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trainprobe.gpu.device import values
+from trainprobe.gpu.device.host import duplicate
 from trainprobe.gpu.device.tensors import BLANK, Layout, buffer_of, is_virtual, new_storage, view_of
 
 Build = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Any]  # from new and given ones
@@ -106,7 +107,7 @@ class Template:
                 raise Unrepeatable
             small = tensor.numel() <= _COPIED
             kept = tensor.clone() if small else tensor.detach()
-            return (lambda *_: kept.clone()) if small else (lambda *_: kept.detach())
+            return (lambda *_: duplicate(kept)) if small else (lambda *_: kept.detach())
         position = next((i for i, seen in enumerate(self.found) if seen is tensor), None)
         if position is None:
             position = len(self.found)

@@ -55,7 +55,7 @@ class Family:
     def add(self, sizes: Any, memo: Memo, before: Entry | None, evidence: int) -> bool:
         """Whether it agrees with the entry that it replaces, if there is one."""
         self.peak = max(self.peak, memo.work.level + memo.work.rise)
-        self.reserved = card.ledger.allocator.reserved
+        self.reserved = max(self.reserved, card.ledger.allocator.reserved)
         entry = Entry(memo, evidence)
         agrees = before is None or before.is_derived or before.memo.agrees_with(memo)
         if before is not None and agrees and not before.is_derived:
