@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn, cast
 
 import torch
@@ -46,6 +47,7 @@ class Hooks:
         )
         self.run_step: Callable[..., Any] = lambda step, *args, **kwargs: step(*args, **kwargs)
         self.run_backward: Callable[..., Any] = lambda run, *args, **kwargs: run(*args, **kwargs)
+        self.while_listening: AbstractContextManager[Any] = nullcontext()
         self.backwards = 0
         self.in_backward = 0
         self.overhead = 0.0  # seconds spent in listeners
@@ -127,8 +129,9 @@ class Hooks:
         had_gradients = torch.is_grad_enabled()
         modes.set_grad_enabled(False)
         try:
-            for method in methods:
-                method(*details)
+            with self.while_listening:
+                for method in methods:
+                    method(*details)
         except Exception as error:
             self._on_error(error)
         finally:

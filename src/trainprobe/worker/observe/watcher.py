@@ -70,6 +70,8 @@ class Watcher(Listener):
         hooks = self.hooks
         hooks.listen(self)
         hooks.install()
+        if self.device.kind == "cpu":  # an accelerator works on meanwhile, and would have to wait
+            hooks.while_listening = self.device.clock.paused()
         hooks.replace(torch, "save", self._save)
         when_imported("safetensors.torch", lambda m: hooks.replace(m, "save_file", self._save))
         nn.modules.module.register_module_parameter_registration_hook(

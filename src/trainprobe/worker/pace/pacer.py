@@ -63,6 +63,10 @@ class Pacer(Tally):
 
     def should_cut(self, this: Pass) -> bool:
         """Whether to skip what is left of the loop. Asked after a lap."""
+        with self._device.clock.paused():
+            return self._decide(this)
+
+    def _decide(self, this: Pass) -> bool:
         assert this.family is not None
         seconds = self.budget.seconds()
         lap, this.lapped = seconds - this.lapped, seconds
