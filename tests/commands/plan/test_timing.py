@@ -61,7 +61,7 @@ def test_a_search_times_only_its_answer_and_without_the_tracker(script, runner, 
     trials = Where(device="cpu").trials(make_target(f"{name} :batch:"))
     (answer,) = search_all(runner, trials, Limits(max=4)).results
     assert answer.step_seconds == approx(0.001)
-    assert [trial.task.timing is not None for trial in asked].count(True) == 1
+    assert sum(bool(each.task.timing and each.task.timing.step_seconds) for each in asked) == 1
 
 
 @pytest.mark.parametrize("samples", [40, 4000])
