@@ -37,6 +37,12 @@ def test_ranks_that_differ_in_speed_and_data_shorten_alike_and_keep_off_the_disk
                     model(batch).sum().backward()
                     optimizer.step()
                     time.sleep(0.01 * rank)
+                until = time.process_time() + 1.2 * rank * (epoch < 5)
+                while time.process_time() < until:  # so that the ranks' clocks disagree
+                    pass
+            for batch in [torch.ones(2 + rank * (n == 50), 8) for n in range(60)]:
+                model(batch).sum().backward()
+                optimizer.step()
             torch.save(model.state_dict(), f"rank{rank}.pt")
 
         torch.multiprocessing.spawn(main, nprocs=2)

@@ -85,7 +85,8 @@ class Pacer(Tally):
             return False
         if self._activity.updates > this.start[0]:
             self._guided_at = min(self._guided_at, self._activity.backwards + _LARGEST)
-        if this.is_outer:
+        this.is_in_lockstep = self.lockstep
+        if this.is_outer and not self.lockstep:
             affordable = _OUTER * self._allowed(seconds) / max(lap, 1e-3)
             this.spread = int(min(max(affordable, _SPREAD[0]), _SPREAD[1]))
         self._thinned_at = min(self._thinned_at, seconds)

@@ -63,6 +63,7 @@ class Pass:
     is_outer: bool = False  # and so did the one before
     cut: bool = False
     spread: int = 1  # visits then, evenly among the iterations that are skipped
+    is_in_lockstep: bool = False  # other ranks make the same visits, so no data may choose them
     # A `for` loop that merely iterates over a loader is its shell, and has no laps of its own.
     feeder: "Pass | None" = None
     shell: "Pass | None" = None

@@ -93,7 +93,8 @@ class Visits:
         firsts = {kind: index for index, kind in reversed(list(enumerate(self._kinds)))}
         new = sorted(index for kind, index in firsts.items() if kind not in counted.answered)
         chosen = set(new[:_VISITS])
-        if left and self._is_listed and isinstance(self._source, list | tuple):
+        is_sequence = self._is_listed and isinstance(self._source, list | tuple)
+        if left and is_sequence and not counted.is_in_lockstep:
             chosen.update(_largest(self._source[len(self._source) - left :], self._own))
         if left and self._is_indexed:
             chosen.update(range(left - 1, 0, -max(left // counted.spread, 1)))
@@ -104,7 +105,7 @@ class Visits:
     def _again_if_it_keeps_memory(self, index: int) -> None:
         """Rare work has to be seen several times before what it leaves can be projected."""
         counted = self._counted
-        if not (counted.family and counted.family.leftovers.is_unsure):
+        if counted.is_in_lockstep or not (counted.family and counted.family.leftovers.is_unsure):
             return
         if any(counted.answers) and counted.answers in (rest := self._kinds[index + 1 :]):
             self._planned = sorted({*self._planned, index + 1 + rest.index(counted.answers)})[::-1]
