@@ -99,6 +99,21 @@ def test_a_kernel_from_the_hub(tune):
     assert assumes(tune("--attention kernels-community/flash-attn3"), "not downloaded")
 
 
+@needs("kernels")
+@pytest.mark.parametrize(("backend", "verdict"), [("cpu", "fits"), (None, "unknown")])
+def test_going_without_a_kernel_matters_only_if_it_is_for_the_card(fit, script, backend, verdict):
+    code = f"""
+        import torch
+        from kernels import get_kernel
+        try:
+            get_kernel("someone/quick", version=1, backend={backend!r})
+        except Exception:
+            pass
+        torch.nn.Linear(8, 8).cuda()(torch.ones(2, 8, device="cuda"))
+    """
+    assert fit(script(code))["verdict"] == verdict
+
+
 def test_the_trainer_compiles(tune):
     assert assumes(tune("--compile"), "Inductor plans")
 
