@@ -75,6 +75,7 @@ class Pace:
     advances: bool = True  # the program's own counters go on over the iterations that are skipped
     guess: Literal["typical", "fewest", "most"] = "typical"  # where a guess decides a size
     is_guide: bool = False  # a slow run is stopped once it has trained on its largest batches
+    spent: float = 0.0  # seconds of earlier trials, which count as a slow start does
 
     @property
     def limit(self) -> float:

@@ -54,7 +54,14 @@ def test_the_answer_was_run_and_the_next_size_ruled_out(
         assert tried[found] == "good"
         following = min((size for size in tried if size > found), default=found)
         assert found == sizes[-1] or tried[following] == "over"
-        assert following - found <= step + (found // 128 if is_costly or found > EXACT else 0)
+        assert following - found <= max(step, found // 100 if is_costly or found > EXACT else 0)
+
+
+@pytest.mark.parametrize("answer", [900, 1_016, 5_400, 7_000_000])
+def test_a_costly_search_ends_with_one_trial_on_either_side(answer):
+    found, tried = run(curve(answer, noise=0.002), is_costly=True)
+    assert sum(abs(size / answer - 1) < 0.05 for size in tried) == 2
+    assert found == pytest.approx(answer, rel=0.01)
 
 
 def test_a_size_of_millions_is_not_narrowed_to_the_last_digit():

@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+from trainprobe.gpu.device import hollow
+
 MIB = 1 << 20
 
 
@@ -58,3 +60,14 @@ def test_a_large_checkpoint_is_a_file_with_holes_that_loads(kind, tmp_path):
     assert path.stat().st_blocks * 512 < 8 * MIB
     loaded = load(path)
     assert (loaded["weight"].shape, loaded["step"].item()) == ((4096, 8192), 7)
+
+
+def test_diffusers_converts_no_large_weight_that_it_loads(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    saved = diffusers.AutoencoderKL(block_out_channels=(128,))
+    for weight in saved.parameters():
+        weight.data = torch.ones(weight.shape)
+    saved.save_pretrained(tmp_path)
+    loaded = diffusers.AutoencoderKL.from_pretrained(tmp_path, torch_dtype=torch.half)
+    kinds = {(w.numel() > hollow.LARGE, w.dtype, w.max().item()) for w in loaded.parameters()}
+    assert kinds == {(True, torch.half, 0), (False, torch.half, 1)}

@@ -10,8 +10,8 @@ from trainprobe.commands.batch.description import BatchResult, preview
 from trainprobe.commands.options.entry import Caller, entry
 from trainprobe.commands.options.setup import TargetLike, Where, check_epochs, make_target
 from trainprobe.commands.search import accumulation, reach
-from trainprobe.commands.search.gauge import REAL_SHARE
 from trainprobe.commands.search.limits import Limits
+from trainprobe.commands.search.scales import REAL_SHARE
 from trainprobe.commands.search.search import Search, search
 from trainprobe.commands.speed.timed import GLANCE, timed, with_loader_timing
 from trainprobe.commands.verdict.assess import about, assess
@@ -87,6 +87,7 @@ def search_all(
 ) -> BatchResult:
     target, searches = trials[0].target, []
     if len(trials) == 1:  # several would have to wait for each other
+        runner.expect(Size(limits.sizes()[0]).apply(trials[0]))
         trials = [with_loader_timing(trials[0], GLANCE)]
     for found in runner.each(lambda trial: _search_ranks(runner, trial, limits, epochs), trials):
         searches.append(found)
@@ -103,7 +104,7 @@ def search_all(
 def _search_ranks(runner: Runner, trial: Trial, limits: Limits, epochs: float | None) -> Search:
     """The effective batch is that of all ranks together."""
     if not (limits.effective and trial.world):
-        return search(runner, trial, limits, epochs=epochs)
+        return search(runner, trial, limits, epochs=epochs, is_hasty=True)
     # Ranks that split a layer share their batch, and only a run shows that.
     probe = assess(runner, Size(limits.sizes()[0]).apply(replace(trial, pace=trial.pace.guide())))
     replicas = probe.activity.replicas if probe.record.findings else trial.world.size
@@ -112,7 +113,7 @@ def _search_ranks(runner: Runner, trial: Trial, limits: Limits, epochs: float | 
             f"--effective-batch must be a multiple of {replicas}, to go round the ranks."
         )
     each = replace(limits, effective=limits.effective // replicas)
-    return search(runner, trial, each, epochs=epochs)
+    return search(runner, trial, each, epochs=epochs, is_hasty=True)
 
 
 def answer(found: Search, target: Target, limits: Limits) -> Batch:

@@ -7,8 +7,8 @@ from typing import Literal
 
 from trainprobe.commands.search import reach
 from trainprobe.commands.search.accumulation import accumulating
-from trainprobe.commands.search.gauge import Gauge, overturned
 from trainprobe.commands.search.limits import Limits
+from trainprobe.commands.search.scales import Scales, overturned
 from trainprobe.commands.search.sizes import Probe, bracket, next_size
 from trainprobe.commands.verdict.assess import Assessment
 from trainprobe.commands.verdict.doubting import place_of_failure
@@ -21,7 +21,7 @@ from trainprobe.records.trial import Observe, Trial
 from trainprobe.runner.runner import Runner
 
 _COSTLY = ("timeout", "host-memory", "unsupported")  # not worth narrowing down
-_EXACT_SECONDS = 12.0  # of trials, after which sizes within 1% are not told apart
+_EXACT_SECONDS = 12.0  # of trials, with two more, after which sizes within 1% are not told apart
 _WORTH_A_CORE = 0.8  # seconds of a trial
 _NEAR = 1.15  # this close to a good size, what an overrun would have needed adds nothing
 
@@ -52,31 +52,42 @@ def search(
     epochs: float | None = None,
     resize: Callable[[int], Trial] | None = None,
     known: tuple[int, Assessment] | None = None,
+    is_hasty: bool = False,
 ) -> Search:
     """The largest size with the verdict `fits`, and what rules out the next.
 
     `resize` makes the trial for a size, if no placeholder does. `known` is an earlier trial
-    and its size, to start the curve from.
+    and its size, to start the curve from. If it `is_hasty`, a long run that confirms the size is
+    thinned sooner by the time that the search has taken.
     """
     resize = resize or (lambda size: Size(size).apply(trial))
-    searcher = _Searcher(runner, resize, limits, epochs)
-    hints = [searcher.gauge.probe(*known)] if known else []
+    searcher = _Searcher(runner, resize, limits, epochs, is_hasty)
+    hints = [searcher.scales.probe(*known)] if known else []
     while True:
         while (size := searcher.next(hints)) is not None:
             searcher.run(size, searcher.likely_next(size, hints))
+            searcher.look_further_if_need_be()
         found = searcher.conclude()
         if searcher.confirms(found):
             return searcher.conclude()
+        searcher.look_further_if_need_be()
 
 
 class _Searcher:
     def __init__(
-        self, runner: Runner, resize: Callable[[int], Trial], limits: Limits, epochs: float | None
+        self,
+        runner: Runner,
+        resize: Callable[[int], Trial],
+        limits: Limits,
+        epochs: float | None,
+        is_hasty: bool,
     ) -> None:
         self._runner = runner
         self._resize = resize
         self._limits = limits
-        self.gauge = Gauge(runner, limits.fraction, epochs)
+        self._is_hasty = is_hasty
+        self._seconds = 0.0  # of all its trials
+        self.scales = Scales(runner, limits.fraction, epochs)
         self._sizes = limits.sizes()
         self._found = Search()
         self._probes: list[Probe] = []
@@ -119,7 +130,11 @@ class _Searcher:
         self._length = "quick" if self._length == "guide" else self._length
         return bool(stopped)
 
-    def _may_matter_later(self) -> bool:
+    def look_further_if_need_be(self) -> None:
+        if self._may_matter_later(self._within_reach()[1]):
+            self._lengthen()
+
+    def _may_matter_later(self, ceiling: reach.Ceiling | None) -> bool:
         """Whether there are signs that the answer lies beyond where the guides stopped."""
         tried = self._found.assessments
         good = sorted(probe.size for probe in self._probes if probe.outcome == "good")
@@ -127,12 +142,9 @@ class _Searcher:
         is_level = len(peaks) == 1 and good[-1] >= 2 * good[0]
         fails_late = any(a.record.ending == "raised" and a.activity.updates for a in tried.values())
         grows = any(each.fit.growth for each in tried.values())  # and may yet level off
-        ceiling = self._within_reach()[1]
         return is_level or fails_late or grows or bool(ceiling and ceiling.cause != "dataset")
 
     def next(self, hints: Sequence[Probe], assumed: Probe | None = None) -> int | None:
-        if self._may_matter_later():
-            self._lengthen()
         probes, ceiling = self._within_reach()
         tried = self._found.assessments
         endings = [tried[p.size].record.ending for p in probes if p.outcome == "error"]
@@ -148,7 +160,8 @@ class _Searcher:
                 f"smallest size allowed is {self._sizes[0]}. Lower --min or --multiple-of."
             )
         samples = {loop.samples for each in tried.values() for loop in each.activity.loops}
-        is_costly = sum(each.record.seconds for each in tried.values()) > _EXACT_SECONDS
+        longest = max((each.record.seconds for each in tried.values()), default=0)
+        is_costly = self._seconds + 2 * longest > _EXACT_SECONDS
         probes += [assumed] if assumed else []
         return next_size(probes, sizes, hints, sorted(filter(None, samples)), is_costly)
 
@@ -167,8 +180,9 @@ class _Searcher:
         sizes = [size] if following is None else [size, following]
         for each, assessment in zip(sizes, [*self._runner.each(self._try, sizes)], strict=True):
             self._found.assessments[each] = assessment
-            self._probes.append(self.gauge.probe(each, assessment))
-            if objection := self.gauge.objection(each, assessment)[1]:
+            self._seconds += assessment.record.seconds
+            self._probes.append(self.scales.probe(each, assessment))
+            if objection := self.scales.objection(each, assessment)[1]:
                 self._found.objections[each] = objection
             if self._probes[-1].outcome != "good":
                 break
@@ -180,11 +194,13 @@ class _Searcher:
         if self._length != "whole":
             pace = trial.pace.guide() if self._length == "guide" else trial.pace.quick()
             trial = replace(trial.doing(Observe()), pace=pace, examines_workers=False)
+        elif self._is_hasty:
+            trial = replace(trial, pace=replace(trial.pace, spent=self._seconds))
         if self._limits.effective:
             trial = accumulating(trial, self._limits.effective // size)
         best = max((p.size for p in self._probes if p.outcome == "good"), default=0)
         try:
-            return self.gauge.run(trial, explains=size > best * _NEAR)
+            return self.scales.run(trial, explains=size > best * _NEAR)
         except UsageError as refusal:
             if not self._probes:
                 raise

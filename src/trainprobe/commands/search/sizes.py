@@ -16,7 +16,7 @@ _START = 8
 _FIRST_LEAP, _LEAP = 16, 8  # a size may be an image's side, and its cost a square or a cube
 _APART = 1.15  # closer sizes differ more by fragmentation than by slope
 _PATIENCE = 4  # trials that may pass without halving the interval
-EXACT, _GRAINS = 1 << 16, 256  # above that size, a limit of memory is found to one such part
+EXACT, _PARTS = 1 << 16, 100  # above that size, a limit of memory is found to one such part
 _OVERSHOOT = 0.03  # of a curve that knows nothing of fragmentation
 
 
@@ -45,14 +45,14 @@ def next_size(
         return _opening(probes, sizes, hints)
     if low and high and high.outcome == "error" and (beyond := _past_hole(probes, sizes, high)):
         return beyond
-    left = _between(sizes, low, high)
-    if (end := low or high) and (is_costly or end.size > EXACT):
-        left = _coarsely(left, low, high, end.size // _GRAINS)
-    if not left:
+    slack = _slack(low, high, is_costly)
+    if not (left := _worth_trying(_between(sizes, low, high), low, high, slack)):
         return None
-    if low and high and (high.outcome == "error" or _is_slow(probes, sizes, is_costly)):
+    if low and high and (high.outcome == "error" or _is_slow(probes, sizes)):
         return _halve(probes, left, low, high, counts)
     guess = _crossing([*probes, *hints], low, high)
+    if guess and (is_costly or guess > EXACT):  # so that it and the next stand on either side
+        guess -= guess // _PARTS // 2
     if high is None:
         assert low is not None
         leap = low.size * (_FIRST_LEAP if len(probes) == 1 else _LEAP)
@@ -63,8 +63,12 @@ def next_size(
         return _at_most(left, min(wanted, leap))
     if guess is None or (guess >= high.size and high.load is None):
         return _retreat(probes, left, low, high, guess)
-    stalled = sum(high.size <= p.size < high.size * _APART for p in probes) - _PATIENCE
-    return _at_most(left, guess if low else min(guess, high.size - 2**stalled))
+    misses = sum(high.size <= p.size < high.size * _APART for p in probes)
+    if low is None:
+        guess = min(guess, high.size - 2 ** (misses - _PATIENCE))
+    elif slack and misses > 1:  # the figures mislead, so it steps back further each time
+        guess = min(guess, max(high.size - slack * 3 ** (misses - 1), (low.size + high.size) / 2))
+    return _at_most(left, guess)
 
 
 def bracket(probes: Sequence[Probe]) -> tuple[Probe | None, Probe | None]:
@@ -101,24 +105,31 @@ def _between(sizes: Sequence[int], low: Probe | None, high: Probe | None) -> Seq
     return sizes[first : bisect_left(sizes, high.size) if high else len(sizes)]
 
 
-def _coarsely(
-    left: Sequence[int], low: Probe | None, high: Probe | None, grain: int
+def _slack(low: Probe | None, high: Probe | None, is_costly: bool) -> int:
+    """How far below a limit the answer may be. Any limit other than memory is exact."""
+    end = low or high
+    if end is None or (high and high.outcome == "error") or not (is_costly or end.size > EXACT):
+        return 0
+    return end.size // (_PARTS + (low is None))
+
+
+def _worth_trying(
+    left: Sequence[int], low: Probe | None, high: Probe | None, slack: int
 ) -> Sequence[int]:
-    """Any limit other than memory is exact, and so is the last size that is allowed."""
-    if high and high.outcome == "error":
-        return left
-    first = bisect_left(left, low.size + grain) if low else 0
-    if high is None:
-        return left[min(first, len(left) - 1) :]
-    return left[first : max(bisect_right(left, high.size - grain), low is None)]
+    """None nearer to an end than is needed to finish there."""
+    if low and high and high.size - low.size <= slack:
+        return ()
+    first = max(bisect_right(left, low.size + slack) - 1, 0) if low else 0
+    last = min(bisect_left(left, high.size - slack) if high else len(left), len(left) - 1)
+    return left[min(first, last) : max(first, last) + 1]
 
 
 def _at_most(sizes: Sequence[int], value: float) -> int:
     return sizes[max(bisect_right(sizes, value) - 1, 0)]
 
 
-def _is_slow(probes: Sequence[Probe], sizes: Sequence[int], is_costly: bool) -> bool:
-    low, high = bracket(probes[: -_PATIENCE // (1 + is_costly)])
+def _is_slow(probes: Sequence[Probe], sizes: Sequence[int]) -> bool:
+    low, high = bracket(probes[:-_PATIENCE])
     if low is None or high is None:
         return False
     return len(_between(sizes, *bracket(probes))) * 4 > len(_between(sizes, low, high))

@@ -29,6 +29,7 @@ def install() -> None:
     _map_large_files()
     when_imported("safetensors.torch", _save_safetensors_with_holes)
     when_imported("transformers.modeling_utils", _skip_pretrained_weights)
+    when_imported("diffusers.models.model_loading_utils", _skip_diffusers_weights)
 
 
 class _SparseArchive:
@@ -153,3 +154,23 @@ def _skip_pretrained_weights(module: Any) -> None:
     """Only for from_pretrained: elsewhere, a safetensors file may hold data."""
     if real_open := getattr(module, "safe_open", None):
         module.safe_open = lambda *args, **kwargs: _Unread(real_open(*args, **kwargs))
+
+
+def _skip_diffusers_weights(module: Any) -> None:
+    """It maps the file, and would read all of it to change the weights' type."""
+    load = module.load_state_dict
+
+    def unread(weight: Any) -> Any:
+        is_ours = type(weight) is torch.Tensor and weight.is_cpu
+        if is_ours and hollow.is_large(weight.shape, weight.dtype):
+            return hollow.like(weight.to("meta"), is_mapped=True)
+        return weight
+
+    @functools.wraps(load)
+    def loading(*args: Any, **kwargs: Any) -> Any:
+        state = load(*args, **kwargs)
+        if isinstance(state, dict):
+            state.update({name: unread(weight) for name, weight in state.items()})
+        return state
+
+    module.load_state_dict = loading

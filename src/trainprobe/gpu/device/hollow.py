@@ -48,9 +48,10 @@ def is_large(shape: Any, dtype: torch.dtype) -> bool:
     return not card.real and dtype.is_floating_point and torch.Size(shape).numel() > LARGE
 
 
-def like(form: torch.Tensor) -> torch.Tensor:
+def like(form: torch.Tensor, is_mapped: bool = False) -> torch.Tensor:
     shape, stride, dtype, nbytes = Layout.of(form)
-    return host.view(host.hollow(nbytes), dtype, shape, stride, 0)
+    storage = host.hollow_file(nbytes) if is_mapped else host.hollow(nbytes)
+    return host.view(storage, dtype, shape, stride, 0)
 
 
 def _is_plain_cpu(tensor: Any) -> bool:

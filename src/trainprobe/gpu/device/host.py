@@ -63,10 +63,8 @@ def view(storage: Any, dtype: torch.dtype, shape: Any, stride: Any, offset: int)
 
 def duplicate(tensor: torch.Tensor) -> torch.Tensor:
     """A clone. For a batch, waking torch's threads would take several times as long as copying."""
-    is_plain = (
-        tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    )
-    if not is_plain or tensor.numel() < _PARALLEL or tensor.is_quantized:
+    is_coded = tensor.is_conj() or tensor.is_neg() or tensor.is_quantized
+    if is_coded or tensor.numel() < _PARALLEL or not (tensor.is_cpu and tensor.is_contiguous()):
         return torch._C.TensorBase.clone(tensor)
     copy = _empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
     ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
@@ -106,6 +104,11 @@ if sys.platform == "win32":
 
 def hollow(nbytes: int) -> Any:
     """Zeros that stand for unknown values, marked so that nobody need write them to disk."""
+    return hollow_file(nbytes)
+
+
+def hollow_file(nbytes: int) -> Any:
+    """The same for a mapped file, whose pages do not count as the program's host memory."""
     storage = zeros(nbytes)
     storage.hollow = True
     return storage

@@ -69,11 +69,16 @@ def stacks(loader: DataLoader[Any]) -> bool:
 
 
 @contextmanager
-def hurried(loader: DataLoader[Any], haste: Haste) -> Iterator[None]:
-    """An iterator that is started inside gives a `Few` for each batch that would take long."""
-    own = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
-    if stacks(loader) and not isinstance(loader.dataset, IterableDataset):
-        vars(loader).update(dataset=_Hurried(loader.dataset, haste), collate_fn=_collate)
+def hurried(loader: DataLoader[Any], haste: Haste, workers: int) -> Iterator[None]:
+    """An iterator that is started inside gives a `Few` for each batch that would take long.
+
+    It has that many workers, unless they share out a stream, whose batches would then differ.
+    """
+    own = {name: getattr(loader, name) for name in ("dataset", "collate_fn", "num_workers")}
+    if not isinstance(loader.dataset, IterableDataset):
+        vars(loader).update(num_workers=workers)
+        if stacks(loader):
+            vars(loader).update(dataset=_Hurried(loader.dataset, haste), collate_fn=_collate)
     try:
         yield
     finally:

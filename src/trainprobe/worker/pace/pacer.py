@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from trainprobe.records.activity import Activity
+from trainprobe.records.loops import Loop
 from trainprobe.records.trial import Pace, TimingOptions
 from trainprobe.worker.devices.base import Device
 from trainprobe.worker.observe.phases import Phases
@@ -27,7 +28,7 @@ _LATE_CHECKS, _LATE_SECONDS = 400, 20.0  # either must also have passed, for a s
 _GROWING_LAPS, _GROWING_SECONDS = 300, 5.0  # for a first pass whose memory rises
 _WARM_UP = 6  # passes before the time counts, since they are what makes replay possible
 _LATER_LAPS = 3
-_LARGEST = 3  # backward passes after a cut, which brings a loader's largest batches first
+_LARGEST = 3  # laps after a cut, which brings a loader's largest batches first
 _SPREAD = 2, 6  # visits among the epochs that are skipped, by how many there is time for
 _STAGES = 16  # an outer loop no longer than this lists folds or stages, which all run
 _COLD_OPTIMIZERS = 64  # laps to wait for every optimizer to step
@@ -84,7 +85,8 @@ class Pacer(Tally):
         if not (self._has_shown(this) and self._is_due(this, seconds)):
             return False
         if self._activity.updates > this.start[0]:
-            self._guided_at = min(self._guided_at, self._activity.backwards + _LARGEST)
+            each = (self._activity.backwards - this.start[1]) / this.laps
+            self._guided_at = min(self._guided_at, self._activity.backwards + _LARGEST * each)
         this.is_in_lockstep = self.lockstep
         if this.is_outer and not self.lockstep:
             affordable = _OUTER * self._allowed(seconds) / max(lap, 1e-3)
@@ -135,7 +137,7 @@ class Pacer(Tally):
         limit = self.budget.limit
         if self.pace.effort < 1 or self.timing.step_seconds:
             return limit
-        besides = self._whole.seconds() - seconds - _FREE * limit
+        besides = self.pace.spent + self._whole.seconds() - seconds - _FREE * limit
         return max(limit - max(besides, 0), _LEFT * limit)
 
     def _is_past_limit(self, seconds: float) -> bool:
@@ -156,7 +158,7 @@ class Pacer(Tally):
         done = self._activity
         if self.is_held or self.lockstep or self.budget.seconds() < _GRACE * self.budget.limit:
             return False
-        has_ended = any(loop.updates for loop in done.loops)  # which counts whole passes only
+        has_ended = any(_has_followed_its_last_batch(loop, done) for loop in done.loops)
         has_shown = has_ended or done.backwards >= self._guided_at
         return has_shown and done.updates >= _LATER_LAPS and self.is_warm()
 
@@ -227,3 +229,13 @@ class Pacer(Tally):
             rest = self._rest(each, seconds, part)
             part = (each.at + part) / each.length if each.length else 0.0
         return rest
+
+
+def _has_followed_its_last_batch(loop: Loop, done: Activity) -> bool:
+    """A short batch cuts up the cache, which shows when full ones come after it."""
+    if not loop.updates:  # which counts whole passes only
+        return False
+    ends_short = bool(loop.samples and loop.batch_size and loop.samples % loop.batch_size)
+    if loop.cut or not ends_short or loop.ran > (loop.length or 0):
+        return True
+    return done.backwards >= loop.backwards * (1 + _LARGEST / loop.ran)

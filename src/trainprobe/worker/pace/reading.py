@@ -175,10 +175,17 @@ class Reader:
         watcher, loader = self._watcher, self._loader
         began = _now()
         may_hurry = watcher.may_replay() and self._limit < math.inf
-        with hurried(loader, self._haste()) if may_hurry else nullcontext():
+        with hurried(loader, self._haste(), self._workers()) if may_hurry else nullcontext():
             self._ahead = ReadAhead(self._start())
         self._starting = _now() - began
         return self._ahead
+
+    def _workers(self) -> int:
+        """A short trial takes few batches, and more workers than cores would only delay those."""
+        pacer, workers = self._watcher.pacer, self._loader.num_workers
+        if pacer.pace.effort >= 1 or pacer.timing.loader_seconds:
+            return workers
+        return min(workers, max(cores() - 1, 1))
 
     def _haste(self) -> Haste:
         """A batch is read whole if a whole pass could be, and might show something."""

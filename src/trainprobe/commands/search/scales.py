@@ -17,7 +17,7 @@ _FIXED = ("weights", "optimizer_state", "context")
 _JUST_OVER = 1.001
 
 
-class Gauge:
+class Scales:
     def __init__(self, runner: Runner, fraction: float, epochs: float | None) -> None:
         self._runner, self._fraction, self._epochs = runner, fraction, epochs
         self._capacity: int | None = None  # of a real device
