@@ -12,6 +12,7 @@ Limit = Literal[
     "effective-batch",  # all of it fits at once
     "dataset",
     "plateau",  # a larger number gives the model nothing more
+    "time",  # the program's own work on a larger batch would make its trials very slow
     "error",  # that is not an OOM
     "no-effect",  # the placeholder changes nothing
 ]

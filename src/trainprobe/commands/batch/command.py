@@ -1,5 +1,6 @@
 """What is the largest batch that fits?"""
 
+import math
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -12,11 +13,11 @@ from trainprobe.commands.options.setup import TargetLike, Where, check_epochs, m
 from trainprobe.commands.search import accumulation, reach
 from trainprobe.commands.search.limits import Limits
 from trainprobe.commands.search.scales import REAL_SHARE
-from trainprobe.commands.search.search import Search, search
+from trainprobe.commands.search.search import IN_TIMEOUT, Search, search
 from trainprobe.commands.speed.timed import GLANCE, timed, with_loader_timing
 from trainprobe.commands.verdict.assess import about, assess
 from trainprobe.commands.verdict.ranks import global_batch
-from trainprobe.commands.verdict.ruling import undecided
+from trainprobe.commands.verdict.ruling import undecided, with_gaps
 from trainprobe.errors import UsageError
 from trainprobe.records.batch import Batch, SizeTrial
 from trainprobe.records.changes import Flag, Size
@@ -26,7 +27,7 @@ from trainprobe.records.trial import Target, Trial
 from trainprobe.records.world import World
 from trainprobe.runner.runner import Runner
 from trainprobe.runner.targets import command_line, shell_line
-from trainprobe.units import format_size, parse_fraction
+from trainprobe.units import format_duration, format_size, parse_fraction
 from trainprobe.worker.jobs.flags import job_flags
 
 
@@ -135,7 +136,7 @@ def answer(found: Search, target: Target, limits: Limits) -> Batch:
         _add_use(result, found, target, limits)
     elif found.limited_by in ("error", "no-effect"):
         return undecided(result, result.reason or result.limit)
-    return result
+    return with_gaps(result, ["a larger size may fit too"] * (found.limited_by == "time"))
 
 
 def cannot_shrink(size: int, fit: Fit) -> str:
@@ -211,6 +212,13 @@ def _limit(found: Search, limits: Limits) -> str:
     if cause == "no-effect":
         sizes = f"{min(found.assessments)} and {max(found.assessments)}"
         return f"The placeholder changes nothing: {sizes} take the same memory. Is it used?"
+    if cause == "time" and found.untried:
+        size, seconds = found.untried
+        return (
+            f"Larger sizes were not tried: at {size}, the program's own work on the CPU would take "
+            f"over {format_duration(seconds)} in each trial. To go on, pass "
+            f"--timeout {math.ceil(2 * IN_TIMEOUT * seconds / 60)}m."
+        )
     if stop is None:
         return {
             "dataset": f"The data set has only {found.ceiling} samples.",

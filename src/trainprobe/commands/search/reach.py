@@ -1,4 +1,4 @@
-"""Whether a size reached the program: the data may run out, or the number may go unused."""
+"""Whether a size reached the program: the data or the time may run out, or it may go unused."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from trainprobe.commands.verdict.peak import find_peak, phase_table
 from trainprobe.records.activity import Activity
 
 LARGEST = 1 << 24  # where a search without any other limit ends
+_CLEAR_SECONDS = 3.0
 _SURE = 32  # times the size; programs that pad or round stay level over shorter stretches
 
 
@@ -35,6 +36,15 @@ def ceiling(runs: Mapping[int, Activity], last: int, accumulating: bool = False)
         if far and _is_level(runs[size], runs[top], top >= LARGEST // 2, accumulating):
             return Ceiling(size, "no-effect" if size == sizes[0] else "plateau")
     return None
+
+
+def foreseen_seconds(runs: Mapping[int, Activity], size: int) -> float:
+    """What a larger size would add to a trial, once smaller ones have clearly added to theirs."""
+    if not runs or size < (top := max(runs)):
+        return 0.0
+    least = min(run.paced_seconds for run in runs.values())
+    added = runs[top].paced_seconds - least
+    return added * size / top if added > max(_CLEAR_SECONDS, least) else 0.0
 
 
 def data_size(activity: Activity, size: int) -> int | None:

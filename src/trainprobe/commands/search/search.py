@@ -24,6 +24,7 @@ _COSTLY = ("timeout", "host-memory", "unsupported")  # not worth narrowing down
 _EXACT_SECONDS = 12.0  # of trials, with two more, after which sizes within 1% are not told apart
 _WORTH_A_CORE = 0.8  # seconds of a trial
 _NEAR = 1.15  # this close to a good size, what an overrun would have needed adds nothing
+IN_TIMEOUT = 20  # trials, of the slowest size that a hasty search still tries
 
 Length = Literal["guide", "quick", "whole"]
 
@@ -38,6 +39,7 @@ class Search:
     limited_by: Limit = "error"
     obstacle: int | None = None  # the size that stopped it, or that best shows why none is good
     ceiling: int | None = None  # the size of the data set, or where memory stopped growing
+    untried: tuple[int, float] | None = None  # the size that would be too slow, and its seconds
 
     @property
     def chosen(self) -> Assessment | None:
@@ -58,13 +60,13 @@ def search(
 
     `resize` makes the trial for a size, if no placeholder does. `known` is an earlier trial
     and its size, to start the curve from. If it `is_hasty`, a long run that confirms the size is
-    thinned sooner by the time that the search has taken.
+    thinned sooner by the time that the search has taken, and very slow sizes are not tried.
     """
     resize = resize or (lambda size: Size(size).apply(trial))
     searcher = _Searcher(runner, resize, limits, epochs, is_hasty)
     hints = [searcher.scales.probe(*known)] if known else []
     while True:
-        while (size := searcher.next(hints)) is not None:
+        while (size := searcher.next(hints)) is not None and not searcher.gives_up_at(size):
             searcher.run(size, searcher.likely_next(size, hints))
             searcher.look_further_if_need_be()
         found = searcher.conclude()
@@ -165,6 +167,20 @@ class _Searcher:
         probes += [assumed] if assumed else []
         return next_size(probes, sizes, hints, sorted(filter(None, samples)), is_costly)
 
+    def gives_up_at(self, size: int) -> bool:
+        seconds = self._too_many_seconds(size)
+        self._found.untried = (size, seconds) if seconds else None
+        return bool(seconds)
+
+    def _too_many_seconds(self, size: int) -> float | None:
+        """What the program's own work would take at that size, if it is not worth waiting for."""
+        tried, probes = self._found.assessments, self._within_reach()[0]
+        if not self._is_hasty or bracket(probes)[1] is not None:
+            return None
+        guides = {n: each.activity for n, each in tried.items() if each.trial.pace.is_guide}
+        seconds = reach.foreseen_seconds(guides, size)
+        return seconds if seconds * IN_TIMEOUT > self._resize(size).timeout else None
+
     def likely_next(self, size: int, hints: Sequence[Probe]) -> int | None:
         """What would follow if this size is good, where another core could try that meanwhile."""
         tried = self._found.assessments.values()
@@ -174,7 +190,8 @@ class _Searcher:
             return None  # it is not likely to be good
         if not self._runner.has_spare_lane(self._resize(size)):
             return None
-        return self.next(hints, Probe(size, "good"))
+        following = self.next(hints, Probe(size, "good"))
+        return None if following is None or self._too_many_seconds(following) else following
 
     def run(self, size: int, following: int | None = None) -> None:
         sizes = [size] if following is None else [size, following]
@@ -217,6 +234,8 @@ class _Searcher:
         found.size = low.size if low and low.outcome == "good" else None
         if stop := high or (None if low else (probes or self._probes)[0]):
             found.obstacle, found.limited_by = stop.size, self._cause(stop)
+        elif found.untried:
+            found.limited_by = "time"
         elif ceiling and ceiling.size <= self._sizes[-1]:
             found.limited_by = ceiling.cause
         else:

@@ -11,7 +11,7 @@ import torch
 
 from trainprobe.records.record import Record
 from trainprobe.records.trial import Pace, TimingOptions, Trial
-from trainprobe.worker.changes import weights
+from trainprobe.worker.changes import shared_maps, weights
 from trainprobe.worker.channel import Channel
 from trainprobe.worker.devices.select import open_device
 from trainprobe.worker.hooks.hooks import Hooks
@@ -64,6 +64,8 @@ def start_watching(trial: Trial, channel: Channel, counts_memory: bool = True) -
     for change in dict.fromkeys(trial.changes):
         change.install(watcher)
     frameworks.install()
+    if trial.pace.is_guide:
+        shared_maps.install()
     if not trial.weights:
         weights.skip_pretrained(channel.scratch)
     if trial.gpu is not None:
