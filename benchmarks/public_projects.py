@@ -192,10 +192,11 @@ def run(name: str, checkouts: Path, root: Path, commands: list[str]) -> None:
         seconds, _, output = process(*command_line(command, project, root))
         result = json.loads(output)["results"][0]
         answer = result["verdict"] + ("" if result["complete"] else ", incomplete")
-        answer += f", {result['batch_size']}" * (command == "batch")
+        if command == "batch":
+            answer += f", {result['batch_size']} ({result['limited_by']})"
         beyond, target = seconds - importing, TARGET_SECONDS[command]
         met = "met" if beyond <= target and result["verdict"] != "unknown" else "MISSED"
-        print(f"{name:<13}{command:<6}{answer:<28}{beyond:5.1f} s  target {target} s  {met}")
+        print(f"{name:<13}{command:<6}{answer:<38}{beyond:5.1f} s  target {target} s  {met}")
 
 
 def main() -> None:

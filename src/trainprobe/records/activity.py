@@ -144,7 +144,7 @@ class Decoding:
     tokens: int = 2  # with the prefill's and the last
 
 
-@dataclass
+@dataclass(eq=False)
 class Activity:
     """The findings of the observing task."""
 

@@ -10,6 +10,7 @@ from trainprobe.commands.fit.command import assess_all
 from trainprobe.commands.verdict.assess import assess
 from trainprobe.records.changes import Size
 from trainprobe.records.trial import Target
+from trainprobe.worker.processes import cores
 
 # About 8 MiB for each sample, so a batch of some tens fills 1 GiB.
 MODEL = """
@@ -230,3 +231,80 @@ def test_a_spare_core_does_not_change_the_answer(find, runner, monkeypatch):
     monkeypatch.setattr("trainprobe.commands.search.search._WORTH_A_CORE", 0)
     monkeypatch.setattr(runner, "has_spare_lane", lambda trial: not asked.append(trial))
     assert find(STEPS)[0].batch_size == alone.batch_size and asked
+
+
+def test_a_guide_goes_on_past_a_short_last_batch(runner, script, trial):
+    program = """
+        import time
+        for epoch in range(4):
+            for x in torch.utils.data.DataLoader(range(30), N):
+                step(len(x))
+                began = time.process_time()
+                while time.process_time() < began + 0.2:
+                    pass
+    """
+    updates = []
+    for size in ("6", "7"):  # five batches, either way
+        whole = trial([script(MODEL, program), size])
+        updates.append(runner.run(replace(whole, pace=whole.pace.guide())).findings.updates)
+    assert updates[0] <= 6 and 7 <= updates[1] <= 9
+
+
+def test_only_a_short_trial_has_fewer_workers(runner, script, trial):
+    program = """
+        class Counts(torch.utils.data.Dataset):
+            __len__ = lambda self: 4
+            __getitem__ = lambda self, index: torch.utils.data.get_worker_info().num_workers
+        loader = torch.utils.data.DataLoader(Counts(), num_workers=N)
+        print(max(int(count) for count in loader), loader.num_workers)
+    """
+    many = cores() + 1
+    whole = trial([script(MODEL, program, "    step(1)"), str(many)])
+    runs = whole, replace(whole, pace=whole.pace.quick())
+    said = [runner.run(each).output.splitlines()[-1] for each in runs]
+    assert said == [f"{many} {many}", f"{max(cores() - 1, 1)} {many}"]
+
+
+def test_a_size_at_which_the_program_is_very_slow_is_not_waited_for(
+    runner, script, trial, monkeypatch
+):
+    program = """
+        import time
+        for _ in range(3):
+            step(2 + N // 32)
+            began = time.process_time()
+            while time.process_time() < began + N / 500:
+                pass
+    """
+    monkeypatch.setattr("trainprobe.commands.search.reach._CLEAR_SECONDS", 0.3)
+    monkeypatch.setattr(runner, "has_spare_lane", lambda trial: False)
+    first = replace(trial([script(MODEL, program), "{batch}"], "8GiB"), timeout=60)
+    result = search_all(runner, [first], Limits())
+    answer = result.results[0]
+    assert (answer.batch_size, answer.limited_by, result.exit_status) == (128, "time", 0)
+    assert answer.incomplete_reasons == ["a larger size may fit too"] and not answer.complete
+    assert "Larger sizes were not tried: at 1024," in answer.limit and "--timeout" in answer.limit
+
+
+def test_a_long_run_is_thinned_sooner_after_a_slow_search(runner, script, trial):
+    whole = trial([script(MODEL, "for _ in range(10**7): step(N)"), "2"])
+    paces = (replace(whole.pace, seconds=2, spent=spent) for spent in (0, 30))
+    usual, later = (runner.run(replace(whole, pace=pace)).findings for pace in paces)
+    assert later.position == usual.position and later.updates < usual.updates / 2
+
+
+def test_only_guides_share_what_datasets_has_mapped(runner, script, trial, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    datasets.Dataset.from_dict({"n": [1, 2, 3]}).save_to_disk(tmp_path / "data")
+    program = f"""
+        import datasets
+        data = datasets.load_from_disk({str(tmp_path / "data")!r})
+        data = data.map(lambda row: print("mapping") or {{"n": row["n"] + 1}})
+        step(sum(data["n"]))
+    """
+    whole = trial([script(MODEL, program), "2"])
+    guide = replace(whole, pace=whole.pace.guide())
+    records = [runner.run(each) for each in (guide, guide, whole)]
+    assert [record.findings.batch_size for record in records] == [9, 9, 9]
+    assert ["mapping" in record.output for record in records] == [True, False, True]
+    assert not list((tmp_path / "data").glob("cache*"))

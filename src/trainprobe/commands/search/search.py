@@ -195,7 +195,12 @@ class _Searcher:
 
     def run(self, size: int, following: int | None = None) -> None:
         sizes = [size] if following is None else [size, following]
-        for each, assessment in zip(sizes, [*self._runner.each(self._try, sizes)], strict=True):
+        best = max((p.size for p in self._probes if p.outcome == "good"), default=0)
+        below = dict(
+            zip(sizes, (best, size), strict=False)
+        )  # the second counts if the first is good
+        tried = [*self._runner.each(lambda n: self._try(n, n > below[n] * _NEAR), sizes)]
+        for each, assessment in zip(sizes, tried, strict=True):
             self._found.assessments[each] = assessment
             self._seconds += assessment.record.seconds
             self._probes.append(self.scales.probe(each, assessment))
@@ -204,7 +209,7 @@ class _Searcher:
             if self._probes[-1].outcome != "good":
                 break
 
-    def _try(self, size: int) -> Assessment:
+    def _try(self, size: int, explains: bool) -> Assessment:
         raised = (a.record for a in self._found.assessments.values() if a.record.ending == "raised")
         places = frozenset(filter(None, map(place_of_failure, raised)))
         trial = replace(self._resize(size), own_failures=places)
@@ -215,9 +220,8 @@ class _Searcher:
             trial = replace(trial, pace=replace(trial.pace, spent=self._seconds))
         if self._limits.effective:
             trial = accumulating(trial, self._limits.effective // size)
-        best = max((p.size for p in self._probes if p.outcome == "good"), default=0)
         try:
-            return self.scales.run(trial, explains=size > best * _NEAR)
+            return self.scales.run(trial, explains)
         except UsageError as refusal:
             if not self._probes:
                 raise

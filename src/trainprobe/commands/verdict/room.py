@@ -1,5 +1,7 @@
 """The least memory that a run works in. Its peak also holds cached blocks, which would give way."""
 
+from weakref import WeakKeyDictionary
+
 from trainprobe.commands.verdict.error import safe_margin
 from trainprobe.gpu.allocator.rerun import Rerun
 from trainprobe.records.activity import Activity
@@ -8,6 +10,7 @@ from trainprobe.records.results import Fit
 _RESOLUTION = 0.001
 _TELLING = 0.4  # of the card; a smaller run says little about where the limit is
 _ALIKE = 0.02  # the reserved peaks of the run and of its record
+_reruns: WeakKeyDictionary[Activity, Rerun] = WeakKeyDictionary()
 
 
 def least_room(fit: Fit, activity: Activity, above: int = 0) -> int | None:
@@ -16,7 +19,7 @@ def least_room(fit: Fit, activity: Activity, above: int = 0) -> int | None:
         return None  # it goes by what fails, or its frees wait for other streams
     allocated, reserved = fit.peak_allocated_bytes or 0, fit.peak_reserved_bytes or 0
     outside = (fit.peak_device_bytes or 0) - reserved
-    rerun, seen = Rerun(activity), max(span.end.peak_reserved for span in activity.spans)
+    rerun, seen = _rerun(activity), max(span.end.peak_reserved for span in activity.spans)
     again = rerun.reserved(None if above else activity.capacity - outside)
     if again is None or abs(again - seen) > _ALIKE * seen:
         return None  # its cache was filled by iterations that the record has dropped
@@ -39,3 +42,10 @@ def wanted_room(fit: Fit, activity: Activity) -> int:
         return min(peak + margin, high + max(unhurried - peak, 0))
     least = least_room(fit, activity) if high > _TELLING * activity.capacity else None
     return min(high, least + margin) if least else high
+
+
+def _rerun(activity: Activity) -> Rerun:
+    """A verdict, a search and a remedy ask much the same of one run."""
+    if activity not in _reruns:
+        _reruns[activity] = Rerun(activity)
+    return _reruns[activity]
