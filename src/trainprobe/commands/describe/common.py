@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from trainprobe.commands.describe.result import Result
@@ -76,11 +75,15 @@ def files(result: Result) -> list[Note]:
 
 def _by_folder(paths: list[str]) -> list[str]:
     """A folder with many changes, such as a checkpoint's, stands for its files."""
-    counts = Counter(map(os.path.dirname, paths))
-    crowded = {folder for folder, count in counts.items() if folder and count > 2}
-    folders = [os.path.dirname(path) for path in paths]
-    names = (f + os.sep if f in crowded else path for path, f in zip(paths, folders, strict=True))
-    return list(dict.fromkeys(names))
+    groups: dict[str, list[str]] = {}
+    for path in paths:
+        is_outside = os.path.isabs(path) or path.startswith(os.pardir + os.sep)
+        key = os.path.dirname(path) if is_outside else path.partition(os.sep)[0]
+        groups.setdefault(key, []).append(path)
+    named = (
+        g if len(g) <= 2 else [os.path.join(os.path.commonpath(g), "")] for g in groups.values()
+    )
+    return [name for names in named for name in names]
 
 
 def _relative(path: str) -> str:

@@ -30,7 +30,7 @@ def _replace_in_transformers(hub: Any) -> None:
 
 def _get_kernel(repo_id: str, *args: Any, **kwargs: Any) -> ModuleType:
     if kwargs.get("backend") == "cpu":  # going without it changes nothing on the card
-        raise FileNotFoundError(f"trainprobe does not download the kernel {repo_id}.")
+        raise FileNotFoundError(f"trainprobe does not download the kernel {repo_id}")
     match = re.search(r"/(?:vllm-)?flash-attn([23]?)$", repo_id)
     if match is None:
         raise card.refuse(f"it uses the compiled kernel {repo_id} from the Hugging Face Hub")
