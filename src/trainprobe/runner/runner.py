@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trainprobe.errors import UsageError
+from trainprobe.records.changes import Size
 from trainprobe.records.record import Findings, Record
 from trainprobe.records.trial import Idle, Observe, Task, Trial
 from trainprobe.runner.connection import Connection
@@ -138,7 +139,8 @@ class Runner:
     def _logged(self, lane: Lane, trial: Trial[Any], why: str, scratch: Path | None) -> Record[Any]:
         number = next(self._numbers)
         _log.debug("Trial %d, %s: %s", number, why, _summary(trial))
-        record = self._run(lane, trial, scratch, f"trial {number} on {_where(trial)}, {why}")
+        size = "".join(f" at size {each.value}" for each in trial.changes if isinstance(each, Size))
+        record = self._run(lane, trial, scratch, f"trial {number} on {_where(trial)}{size}, {why}")
         if self._is_closed:  # which is what ended it, not anything that the program did
             raise CancelledError
         self._lanes.largest = max(self._lanes.largest, record.host_peak_bytes, 1)

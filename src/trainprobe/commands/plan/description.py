@@ -60,9 +60,8 @@ class PlanResult(Result):
 
 def preview(plan: Plan) -> str:
     if plan.total_seconds is None:
-        return (
-            f"Plan on {cards(plan)}: {'out of memory' if plan.verdict == 'oom' else 'cannot tell'}"
-        )
+        why = {"oom": "out of memory", "tight": "memory is tight"}.get(plan.verdict, "cannot tell")
+        return f"Plan on {cards(plan)}: {why}"
     return f"Plan on {cards(plan)}: {_work(plan) if plan.fits_budget else 'too slow'}"
 
 

@@ -109,9 +109,7 @@ def new_tensor(layout: Layout) -> torch.Tensor:
 def view_of(
     storage: Any, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int], offset: int
 ) -> torch.Tensor:
-    tensor = _create((0,), dtype)
-    _set(tensor, storage, offset, shape, stride)
-    return tensor
+    return point(_create((0,), dtype), storage, offset, shape, stride)
 
 
 def as_bytes(storage: Any) -> torch.Tensor:

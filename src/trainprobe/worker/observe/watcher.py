@@ -58,9 +58,7 @@ class Watcher(Listener):
         self._is_backward_ours = False  # it runs on the device
         self._has_gradients = False  # a backward pass has run since the last update
         self._scoring: int | None = None  # the model that began the current evaluation
-        self._sized: tuple[int, list[int]] | None = (
-            None  # whose input gave the batch size, and when
-        )
+        self._sized: tuple[int, list[int]] | None = None  # which model gave the batch size, when
         self._elsewhere = 0.0  # when backward first ran without the device
         self._recorded = 0  # allocations, when the backward pass or the optimizer's step began
         self._said = 0.0
