@@ -80,3 +80,10 @@ def test_rounding(divisions: str, size: int, rounded: int) -> None:
 )
 def test_cublas_workspace(capability: tuple[int, int], setting: str, size: int) -> None:
     assert cublas_workspace_bytes(capability, {"CUBLAS_WORKSPACE_CONFIG": setting}) == size
+
+
+def test_a_later_call_resets_only_some_options():
+    first = AllocatorConfig.parse("expandable_segments:True,max_split_size_mb:64")
+    later = first.updated("garbage_collection_threshold:0.5")
+    assert later == AllocatorConfig(expandable_segments=True, garbage_collection_threshold=0.5)
+    assert later.updated("expandable_segments:False") == AllocatorConfig()

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 MIB = 1 << 20
@@ -13,6 +13,12 @@ UNLIMITED = sys.maxsize
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _OPTION = re.compile(r"([^:,\[\]]+):(\[[^\[\]]*\]|[^:,\[\]]+)(?:,|$)")
 _OCTAVES = 16  # roundup_power2_divisions has one entry per doubling from 1 MiB
+_LASTING = {
+    "expandable_segments",
+    "large_segment_size",
+    "max_non_split_rounding",
+    "per_process_memory_fraction",
+}
 
 # These govern host memory, locking and error reporting, so device memory is the same.
 _HARMLESS = frozenset(
@@ -82,6 +88,12 @@ class AllocatorConfig:
             elif key not in _HARMLESS:
                 raise ValueError(f"torch has no allocator option {key!r}")
         return cls(**fields, unmodelled=tuple(unmodelled))
+
+    def updated(self, text: str) -> "AllocatorConfig":
+        """After a program's own call, in which some options outlast not being named."""
+        named = {key.removesuffix("_mb") for key in _split(text)}
+        kept = {name: getattr(self, name) for name in _LASTING - named}
+        return replace(self.parse(text), **kept)
 
     def rounded(self, size: int) -> int:
         """The block size that a request for `size` bytes looks for."""

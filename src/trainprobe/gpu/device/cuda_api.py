@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from trainprobe.gpu.allocator.config import AllocatorConfig
 from trainprobe.gpu.compiler import graphs
 from trainprobe.gpu.device import generators, streams
 from trainprobe.gpu.device.card import card
@@ -177,7 +176,8 @@ def _set_fraction(fraction: float, device: Any = None) -> None:
 
 def _configure(env: str) -> None:
     for ledger in card.ledgers:
-        ledger.allocator.config, ledger.configured = AllocatorConfig.parse(env), True
+        ledger.configure()
+        ledger.allocator.config = ledger.allocator.config.updated(env)
 
 
 def _empty_cache() -> None:

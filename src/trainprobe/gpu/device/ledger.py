@@ -52,6 +52,12 @@ class Ledger:
         # Apart from the allocator's own peaks, which the program may reset.
         self._peak_allocated = self._peak_reserved = 0
 
+    def configure(self) -> None:
+        """Scripts set the variable at any time before their first tensor."""
+        if not self.configured:
+            self.allocator.config = AllocatorConfig.from_environment(os.environ)
+            self.configured = True
+
     def take(self, size: int, stream: int, role: Role = "", place: Place | None = None) -> Held:
         """Allocate, or raise as CUDA does."""
         try:
@@ -120,9 +126,8 @@ class Ledger:
 
     def _take(self, size: int, stream: int, role: Role, place: Place | None = None) -> Held:
         allocator, rounded = self.allocator, (size + 511) & -512
-        if not self.configured:  # scripts set the variable at any time before their first tensor
-            allocator.config = AllocatorConfig.from_environment(os.environ)
-            self.configured = True
+        if not self.configured:
+            self.configure()
         if self.review is not None and self.held + self.owed + rounded > self.highest:
             self.review(rounded)
         try:
