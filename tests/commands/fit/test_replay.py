@@ -321,3 +321,34 @@ def test_a_costly_model_is_skipped_after_three_calls(runner, script):
     skipping, full = (assess(runner, replace(trial, pace=Pace(full_from=n))) for n in (None, 0))
     assert skipping.activity.replayed == 2
     assert_same(skipping.fit, full.fit)
+
+
+def test_a_costly_body_is_skipped_under_a_head_that_goes_by_each_batchs_mask(both):
+    program = """
+        class Scored(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body, self.head = Net(), nn.Linear(256, 4096)
+                self.body.first.register_forward_hook(self.at_length)
+
+            @staticmethod
+            def at_length(module, given, out):
+                print("in full")
+                return out + sum(out[:1].detach() * 2 for _ in range(700))
+
+            def forward(self, x, labels):
+                return self.head(self.body(x).scores[labels >= 0]).logsumexp(-1).mean()
+
+        import gc; gc.disable()
+        model = Scored().cuda()
+        optimizer = torch.optim.Adam(model.parameters())
+        for n in range(24):
+            optimizer.zero_grad()
+            labels = torch.arange(4096) - (0 if n == 20 else 2048 + n)
+            model(batch(4096), labels.cuda()).backward()
+            optimizer.step()
+    """
+    skipping, full = both(HEAD, program)
+    assert (skipping.verdict, skipping.complete) == ("fits", True)
+    assert skipping.peak_allocated_bytes == full.peak_allocated_bytes
+    assert skipping.output.count("in full") <= 10 < full.output.count("in full")

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import torch
 
 from trainprobe.gpu.device import host, values
+from trainprobe.gpu.device.card import card
 from trainprobe.gpu.device.values import Node, Ref
 from trainprobe.gpu.replay.templates import Unrepeatable
 
@@ -29,6 +30,7 @@ class Reads:
         self._recipes: dict[Node, Node] = {}  # copies, since computing a node clears its recipe
         self._used: set[tuple[Node, int]] = set()
         self._refs: list[Ref] = []
+        self._readers: list[str] = []  # the module that read each
         self._is_lost = False
         self._positions: list[int] = []
         self._outcomes: dict[object, bool] = {}  # the last, since masks often repeat
@@ -62,6 +64,7 @@ class Reads:
             self._recipes |= recipes
             self._used |= used
             self._refs.append(ref)
+            self._readers.append(card.ledger.where()[1])
 
     def close(self) -> None:
         if self._is_lost:
@@ -84,25 +87,32 @@ class Reads:
 
     def _computes_the_same(self, sources: Sequence[torch.Tensor]) -> bool:
         made: dict[Node, Node] = {}
+        again = (_computed(self._again(ref, sources, made)) for ref in self._refs)
+        return all(map(torch.equal, again, self.results))
 
-        def again(ref: Ref) -> Ref:
-            if source := self._sources.get((ref.node, ref.slot)):
-                now = values.freeze(sources[source[0]])
-                offset = ref.offset + now.offset - source[1]
-                return ref._replace(node=now.node, slot=now.slot, nbytes=now.nbytes, offset=offset)
-            if ref.node not in self._recipes:
-                return ref
-            if ref.node not in made:
-                node = made[ref.node] = copy.copy(self._recipes[ref.node])
-                node.inputs, node.storages = [again(each) for each in node.inputs], {}
-            return ref._replace(node=made[ref.node])
-
-        pairs = zip(self._refs, self.results, strict=True)
-        return all(torch.equal(_computed(again(ref)), result) for ref, result in pairs)
+    def _again(self, ref: Ref, sources: Sequence[torch.Tensor], made: dict[Node, Node]) -> Ref:
+        """Not a closure: one that calls itself would keep the inputs until garbage is collected."""
+        if source := self._sources.get((ref.node, ref.slot)):
+            now = values.freeze(sources[source[0]])
+            offset = ref.offset + now.offset - source[1]
+            return ref._replace(node=now.node, slot=now.slot, nbytes=now.nbytes, offset=offset)
+        if ref.node not in self._recipes:
+            return ref
+        if ref.node not in made:
+            node = made[ref.node] = copy.copy(self._recipes[ref.node])
+            node.inputs = [self._again(each, sources, made) for each in node.inputs]
+            node.storages = {}
+        return ref._replace(node=made[ref.node])
 
     def may_be_sizes(self) -> bool:
         """As when it counts the graphs in a batch, which the shapes of its inputs do not show."""
-        return any(not each.is_floating_point() and (each > 1).any() for each in self.results)
+        return any(map(_may_be_a_size, self.results))
+
+    def readers_of_other_sizes(self, other: "Reads") -> set[str]:
+        """The modules that went by another count or mask there, as for tokens that have labels."""
+        both = zip(self._readers, self.results, other.results, strict=False)
+        sizing = ((name, a, b) for name, a, b in both if a.numel() > 1 or _may_be_a_size(a))
+        return {name for name, a, b in sizing if not torch.equal(a, b)}
 
     def agrees_with(self, other: "Reads") -> bool:
         ours, theirs = self.results, other.results
@@ -112,6 +122,10 @@ class Reads:
 def nodes_of(tensors: Sequence[torch.Tensor]) -> list[object]:
     """Something for each tensor that changes whenever it is written."""
     return [values.freeze(tensor).node for tensor in tensors]
+
+
+def _may_be_a_size(read: torch.Tensor) -> bool:
+    return not read.is_floating_point() and bool((read > 1).any())
 
 
 def _contents(tensor: torch.Tensor) -> tuple[int, bytes] | None:

@@ -1,5 +1,6 @@
 """Skips the calls of modules. Where a module cannot be skipped whole, its parts may be."""
 
+import itertools
 import random
 import sys
 import weakref
@@ -37,6 +38,7 @@ class Modules:
         self._watcher, self._engine = watcher, engine
         self._is_closed = False  # a module is running in full, with all its parts
         self._owners: dict[int, weakref.WeakSet[Known]] = {}  # by the id of any of their parts
+        self._counting: set[str] = set()  # modules with a part whose sizes follow the data's values
         self._writes: list[Write] | None = None  # of the call being recorded
         self._effects: weakref.WeakKeyDictionary[Memo, list[Write]] = weakref.WeakKeyDictionary()
 
@@ -71,7 +73,8 @@ class Modules:
             return self._skip(known, study, entry, arguments)
         if entry is None:
             known.misses += 1 if family.entries else 4
-            if known.misses > _MISSES and not _is_distributed():
+            is_hopeless = known.misses > _MISSES or watcher.places.calls.names[-1] in self._counting
+            if is_hopeless and not _is_distributed():
                 return call(module, *args, **kwargs)
         recording = _Call(study, family, entry, arguments, (args, kwargs))
         return self._record(known, recording, lambda: self._in_full(call, module, args, kwargs))
@@ -166,6 +169,8 @@ class Modules:
             call.family.entries.pop(call.arguments.sizes, None)
             return output
         self._effects[memo] = writes
+        if call.entry is None and card.ledger.tick - call.began > _COSTLY:
+            self._note_counting(memo, call.family)
         self._watcher.values_used += memo.reads is not None
         known.is_small = len(memo.work.calls) < _SMALL
         evidence = _RANDOM_EVIDENCE if call.drew_numbers else 1
@@ -177,6 +182,15 @@ class Modules:
                 self._watcher.note_unsteady()
         return output
 
+    def _note_counting(self, memo: Memo, family: Family) -> None:
+        """No recording of those would be used again, but one of the parts beside them may be."""
+        earlier = [entry.memo.reads for entries in family.entries.values() for entry in entries]
+        if memo.reads is None or len(earlier) < 2 or None in earlier:
+            return
+        others = map(memo.reads.readers_of_other_sizes, filter(None, earlier))
+        for name in set.intersection(*others):
+            self._counting.update(itertools.accumulate(name.split("."), "{}.{}".format))
+
 
 class _Call:
     """One that is being recorded, with the Python state that it must leave as it was."""
@@ -185,7 +199,7 @@ class _Call:
         self, study: Study, family: Family, entry: Entry | None, arguments: Arguments, given: Any
     ) -> None:
         self.study, self.family, self.entry, self.arguments = study, family, entry, arguments
-        self.drew_numbers = False
+        self.drew_numbers, self.began = False, card.ledger.tick
         self._given = given
         self._state, self._random = study.surroundings(identify=True), _random_state()
         self.recording = Recording(arguments.tensors, study.own)
