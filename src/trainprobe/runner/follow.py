@@ -30,12 +30,14 @@ class Watch:
         mailbox: Mailbox,
         progress: Listener,
         echo: Listener,
+        is_dropped: Callable[[], bool],
     ) -> None:
         self._trial = trial
         self._server = server
         self._mailbox = mailbox
         self._progress = progress
         self._echo = echo
+        self._is_dropped = is_dropped
         self._output = Output()
         limit = trial.memory_bytes if trial.device == "cpu" else None
         self._memory = MemoryWatch(server.process, limit)
@@ -104,6 +106,9 @@ class Watch:
             return not late
         if late:
             self._cause = endings.timed_out(self._trial.timeout, self._stop(self._worker, 1.0))
+        elif self._is_dropped():
+            self._cause = endings.Cause("stopped", "Its result was no longer wanted.")
+            self._stop(self._worker, 0)
         elif reason := self._memory.look(self._worker):
             self._cause = endings.outgrew_memory(reason, self._stop(self._worker, 0.02))
         return True

@@ -11,7 +11,7 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -61,6 +61,7 @@ class Runner:
         self._is_closed = False
         self._pid = os.getpid()
         self._numbers = itertools.count(1)
+        self._thread = threading.local()
 
     def __enter__(self) -> "Runner":
         self._is_closed = False
@@ -87,14 +88,25 @@ class Runner:
         """A scratch that several trials can share, to see each other's files."""
         return self._new_folder("scratch-")
 
-    def each(self, function: Callable[[Item], Made], items: Sequence[Item]) -> Iterator[Made]:
-        """The results in their order. The calls' trials run side by side where they can."""
+    def each(
+        self, function: Callable[[Item], Made], items: Sequence[Item]
+    ) -> Generator[Made, None, None]:
+        """The results in their order. The calls' trials run side by side where they can.
+
+        Closing it ends the trials whose results have not been taken.
+        """
         if len(items) < 2 or self._echo is not None:
             yield from map(function, items)
             return
-        pool = ThreadPoolExecutor(min(cores(), MOST), "trainprobe-trial")
+        dropped = threading.Event()
+        pool = ThreadPoolExecutor(
+            min(cores(), MOST), "trainprobe-trial", setattr, (self._thread, "dropped", dropped)
+        )
         try:
             yield from pool.map(function, items)
+        except GeneratorExit:
+            dropped.set()
+            pool.shutdown(cancel_futures=True)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -141,7 +153,7 @@ class Runner:
         _log.debug("Trial %d, %s: %s", number, why, _summary(trial))
         size = "".join(f" at size {each.value}" for each in trial.changes if isinstance(each, Size))
         record = self._run(lane, trial, scratch, f"trial {number} on {_where(trial)}{size}, {why}")
-        if self._is_closed:  # which is what ended it, not anything that the program did
+        if self._is_closed or self._is_dropped():  # which is what ended it, not the program
             raise CancelledError
         self._lanes.largest = max(self._lanes.largest, record.host_peak_bytes, 1)
         ending = record.ending + (f" ({record.detail})" if record.detail else "")
@@ -179,7 +191,8 @@ class Runner:
         request = Request(trial, mailbox, scratch, os.getcwd(), changes, path, imports)
         (mailbox / "request").write_bytes(pickle.dumps(request))
         echo = None if _only_times_steps(trial) else self._echo
-        watch = Watch(trial, server, Mailbox(mailbox), self._labelled(label), echo)
+        progress = self._labelled(label)
+        watch = Watch(trial, server, Mailbox(mailbox), progress, echo, self._is_dropped)
         try:
             server.send(mailbox / "request")
             return watch.record()
@@ -187,6 +200,9 @@ class Runner:
             server.close()
             watch.kill()
             raise
+
+    def _is_dropped(self) -> bool:
+        return hasattr(self._thread, "dropped") and self._thread.dropped.is_set()
 
     def _labelled(self, label: str) -> Listener:
         progress = self._progress

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -196,18 +197,20 @@ class _Searcher:
     def run(self, size: int, following: int | None = None) -> None:
         sizes = [size] if following is None else [size, following]
         best = max((p.size for p in self._probes if p.outcome == "good"), default=0)
-        below = dict(
-            zip(sizes, (best, size), strict=False)
-        )  # the second counts if the first is good
-        tried = [*self._runner.each(lambda n: self._try(n, n > below[n] * _NEAR), sizes)]
-        for each, assessment in zip(sizes, tried, strict=True):
-            self._found.assessments[each] = assessment
-            self._seconds += assessment.record.seconds
-            self._probes.append(self.scales.probe(each, assessment))
-            if objection := self.scales.objection(each, assessment)[1]:
-                self._found.objections[each] = objection
-            if self._probes[-1].outcome != "good":
-                break
+        below = {size: best, following: size}  # the second only counts if the first is good
+        tried = self._runner.each(lambda n: self._try(n, n > below[n] * _NEAR), sizes)
+        with closing(tried):
+            for each, assessment in zip(sizes, tried, strict=True):
+                if self._add(each, assessment).outcome != "good":
+                    break
+
+    def _add(self, size: int, assessment: Assessment) -> Probe:
+        self._found.assessments[size] = assessment
+        self._seconds += assessment.record.seconds
+        self._probes.append(self.scales.probe(size, assessment))
+        if objection := self.scales.objection(size, assessment)[1]:
+            self._found.objections[size] = objection
+        return self._probes[-1]
 
     def _try(self, size: int, explains: bool) -> Assessment:
         raised = (a.record for a in self._found.assessments.values() if a.record.ending == "raised")
