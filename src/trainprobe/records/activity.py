@@ -180,6 +180,7 @@ class Activity:
     thinned_from: Position | None = None
     is_count_rough: bool = False  # updates came unevenly in a loop that was then thinned
     has_advanced: bool = False  # the program's counters, over iterations that were skipped
+    has_borrowed: bool = False  # what another trial had mapped with `datasets`
     is_in_short_batch: bool = False  # of a thinned loader; a failure there is the program's own
     replayed: int = 0  # calls and batches that were stood in for
     is_surprised: bool = False  # it stopped because a skipped call turned out to be needed

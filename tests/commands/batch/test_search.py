@@ -308,3 +308,16 @@ def test_only_guides_share_what_datasets_has_mapped(runner, script, trial, tmp_p
     assert [record.findings.batch_size for record in records] == [9, 9, 9]
     assert ["mapping" in record.output for record in records] == [True, False, True]
     assert not list((tmp_path / "data").glob("cache*"))
+
+
+def test_the_answer_counts_the_memory_that_a_shared_map_takes(find, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    datasets.Dataset.from_dict({"n": [4, 5]}).save_to_disk(tmp_path / "data")
+    program = f"""
+    import datasets
+    def embed(row):
+        return {{"n": torch.empty(1 << 29, dtype=torch.uint8, device="cuda").dim()}}
+    datasets.load_from_disk({str(tmp_path / "data")!r}).map(embed, new_fingerprint="embedded")
+    """
+    answer, _ = find(program, STEPS, memory="2GiB", max=10)
+    assert answer.batch_size == 10 and answer.peak_allocated_bytes > 1 << 29

@@ -100,3 +100,6 @@ def test_files_are_relative_and_a_checkpoint_is_named_by_its_folder(tmp_path, mo
     files = {"protection": "overlay file system", "redirected": [str(tmp_path / n) for n in names]}
     shown, _ = views(sample("fit") | files, tmp_path)
     assert "Its changes to best.pt and out/step-4/ were kept off your disk." in shown
+    files["redirected"] += [str(tmp_path / n) for n in ("out", "out/logs/a/events")]
+    shown, _ = views(sample("fit") | files, tmp_path)
+    assert "Its changes to best.pt and out/ were kept off your disk." in shown

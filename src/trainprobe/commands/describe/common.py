@@ -80,10 +80,10 @@ def _by_folder(paths: list[str]) -> list[str]:
         is_outside = os.path.isabs(path) or path.startswith(os.pardir + os.sep)
         key = os.path.dirname(path) if is_outside else path.partition(os.sep)[0]
         groups.setdefault(key, []).append(path)
-    named = (
-        g if len(g) <= 2 else [os.path.join(os.path.commonpath(g), "")] for g in groups.values()
-    )
-    return [name for names in named for name in names]
+    names = []
+    for group in groups.values():
+        names += group if len(group) <= 2 else [os.path.join(os.path.commonpath(group), "")]
+    return names
 
 
 def _relative(path: str) -> str:

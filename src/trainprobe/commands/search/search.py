@@ -104,7 +104,8 @@ class _Searcher:
         before, whole = found.assessments[size], self._resize(size).pace
         if before.trial.pace.effort >= whole.effort:
             return True
-        if before.fit.complete and not any(loop.workers for loop in before.activity.loops):
+        has_workers = any(loop.workers for loop in before.activity.loops)
+        if before.fit.complete and not (has_workers or before.activity.has_borrowed):
             trial = replace(before.trial, pace=whole, examines_workers=True)
             found.assessments[size] = replace(before, trial=trial)
             return True

@@ -65,7 +65,7 @@ def start_watching(trial: Trial, channel: Channel, counts_memory: bool = True) -
         change.install(watcher)
     frameworks.install()
     if trial.pace.is_guide:
-        shared_maps.install()
+        shared_maps.install(watcher.activity)
     if not trial.weights:
         weights.skip_pretrained(channel.scratch)
     if trial.gpu is not None:
