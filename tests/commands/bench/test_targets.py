@@ -117,6 +117,12 @@ def test_a_t4_lacks_tf32_and_emulates_bf16(runner, script):
     assert rows["fp16"].status == "ok"
 
 
+def test_an_emulated_mode_is_not_recommended_on_a_prediction(runner):
+    result = ask(runner, "torchvision:resnet18 --batch-size 2", gpu="t4", modes="fp32,bf16")
+    assert by_mode(result)["bf16"].standing == "faster"
+    assert result.recommendations[0].mode == "fp32"
+
+
 def test_a_mode_that_does_not_fit_does_not_stop_one_that_does(runner):
     result = ask(runner, "matmul", gpu="t4", modes="fp32,fp16-true", batch_sizes="2500,99999")
     assert [row.status for row in result.rows] == ["oom", "ok", "oom", "oom"]

@@ -33,6 +33,8 @@ def rows_of(contest: Contest, device: str, simulated: bool) -> list[Row]:
 def recommend(contest: Contest, device: str, kind: str, tolerance: float) -> Recommendation:
     """The fastest mode within the tolerance; of those that nothing beats, the plainest."""
     sound = [each for each in contest.timings if each.status == "ok" and _is_timed(each)]
+    # The time model knows too little of what emulation costs to favour it.
+    sound = [each for each in sound if not (each.predicted and each.emulated)] or sound
     allowed = [each for each in sound if _is_within(each, tolerance)]
     advice = Recommendation(contest.case, contest.batch_size, device, None, "")
     if not sound:
