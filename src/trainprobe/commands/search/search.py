@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Literal
 
 from trainprobe.commands.search import reach
@@ -135,18 +136,15 @@ class _Searcher:
         return bool(stopped)
 
     def look_further_if_need_be(self) -> None:
-        if self._may_matter_later(self._within_reach()[1]):
-            self._lengthen()
-
-    def _may_matter_later(self, ceiling: reach.Ceiling | None) -> bool:
-        """Whether there are signs that the answer lies beyond where the guides stopped."""
-        tried = self._found.assessments
+        """On signs that the answer lies beyond where the guides stopped."""
+        tried, ceiling = self._found.assessments, self._within_reach()[1]
         good = sorted(probe.size for probe in self._probes if probe.outcome == "good")
         peaks = {tried[size].fit.peak_allocated_bytes for size in good}
         is_level = len(peaks) == 1 and good[-1] >= 2 * good[0]
         fails_late = any(a.record.ending == "raised" and a.activity.updates for a in tried.values())
         grows = any(each.fit.growth for each in tried.values())  # and may yet level off
-        return is_level or fails_late or grows or bool(ceiling and ceiling.cause != "dataset")
+        if is_level or fails_late or grows or (ceiling and ceiling.cause != "dataset"):
+            self._lengthen()
 
     def next(self, hints: Sequence[Probe], assumed: Probe | None = None) -> int | None:
         probes, ceiling = self._within_reach()
@@ -198,9 +196,9 @@ class _Searcher:
     def run(self, size: int, following: int | None = None) -> None:
         sizes = [size] if following is None else [size, following]
         best = max((p.size for p in self._probes if p.outcome == "good"), default=0)
-        below = {size: best, following: size}  # the second only counts if the first is good
-        tried = self._runner.each(lambda n: self._try(n, n > below[n] * _NEAR), sizes)
-        with closing(tried):
+        # The second only counts if the first is good.
+        planned = [(self._trial(n), n > below * _NEAR) for below, n in pairwise([best, *sizes])]
+        with closing(self._runner.each(lambda each: self._try(*each), planned)) as tried:
             for each, assessment in zip(sizes, tried, strict=True):
                 if self._add(each, assessment).outcome != "good":
                     break
@@ -213,7 +211,7 @@ class _Searcher:
             self._found.objections[size] = objection
         return self._probes[-1]
 
-    def _try(self, size: int, explains: bool) -> Assessment:
+    def _trial(self, size: int) -> Trial:
         raised = (a.record for a in self._found.assessments.values() if a.record.ending == "raised")
         places = frozenset(filter(None, map(place_of_failure, raised)))
         trial = replace(self._resize(size), own_failures=places)
@@ -224,6 +222,9 @@ class _Searcher:
             trial = replace(trial, pace=replace(trial.pace, spent=self._seconds))
         if self._limits.effective:
             trial = accumulating(trial, self._limits.effective // size)
+        return trial
+
+    def _try(self, trial: Trial, explains: bool) -> Assessment:
         try:
             return self.scales.run(trial, explains)
         except UsageError as refusal:
